@@ -1,0 +1,1 @@
+"""Turnout: the Mixture-of-Experts layer for PyTorch on NVIDIA GPUs."""

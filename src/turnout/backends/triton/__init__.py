@@ -1,0 +1,1 @@
+"""Plain Triton kernels, for SM80 and up."""

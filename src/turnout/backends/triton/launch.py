@@ -1,0 +1,44 @@
+"""The one way in which kernels are started, so that a pass can also be listed or compiled without running."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+    def compile(self) -> Any:
+        """Compiles for the current device, or finds the kernel in Triton's cache."""
+        return self.kernel.warmup(*self.args, grid=(self.programs,), **self.options)
+
+
+_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+
+
+def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+    """Grids have one axis, because the others stop at 65535. `options` are Triton's own, such as `num_warps`."""
+    recording = _recording.get()
+    if recording is None:
+        kernel[(programs,)](*args, **options)
+    else:
+        recording.append(Launch(kernel, programs, args, options))
+
+
+@contextmanager
+def record() -> Iterator[list[Launch]]:
+    """Inside, launches are listed instead of run, so the tensors may be on any device, "meta" included."""
+    launches: list[Launch] = []
+    token = _recording.set(launches)
+    try:
+        yield launches
+    finally:
+        _recording.reset(token)

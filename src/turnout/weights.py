@@ -1,0 +1,230 @@
+"""The experts' weights, and which experts they are."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+import torch
+
+from .activations import Activation
+from .errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
+from .formats import FORMATS, dense
+from .routing import MAX_EXPERTS
+
+LAYOUTS = ("gate_up", "up_gate", "interleaved", "up")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """One projection of every expert, [E, out, in]. It wraps the tensors without a copy.
+
+    Args:
+        data: the values or codes. Pass input-major storage as its `.mT` view.
+        format: "dense", "fp8_block" or "mxfp4".
+        scale: for FP8, fp32 [E, ceil(out / 128), ceil(in / 128)], which multiplies; for MXFP4, bytes [E, out, in / 32].
+        bias: [E, out].
+        block: the outputs and inputs that share an FP8 scale; (128, 128) unless given.
+    """
+
+    data: torch.Tensor
+    format: str = "dense"
+    _: KW_ONLY
+    scale: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    block: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, FORMATS)
+        data, scale, block = FORMATS[self.format].wrap(self.data, self.scale, self.block)
+        object.__setattr__(self, "data", data)
+        object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "block", block)
+        if 0 in self.shape:
+            raise bad_value("data", "at least one expert, output and input", list(self.shape))
+        if self.bias is not None:
+            check_tensor("bias", self.bias, self.shape[:2], dense.DTYPES, data.device)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Experts, outputs and inputs, however they are stored."""
+        return FORMATS[self.format].shape(self.data)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Placement:
+    """Which of the router's `total` experts are held here: a run from `offset` on, or those that `map` names.
+
+    `map` is an integer tensor [total] with each expert's local index, or -1 where it is held elsewhere.
+    """
+
+    total: int | None = None
+    offset: int = 0
+    map: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.map is not None:
+            check_tensor("map", self.map, (self.total or "total",), (torch.int32, torch.int64))
+            check_choice("offset (with a map)", self.offset, (0,))
+            object.__setattr__(self, "total", len(self.map))
+        check_int("total", self.total, 1, MAX_EXPERTS)
+        check_int("offset", self.offset, 0)
+
+
+class Rows(NamedTuple):
+    """Rows first, first + step, ... of a weight: the one form to which every gate layout reduces."""
+
+    weight: Weight
+    first: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Experts:
+    """The experts of one layer.
+
+    Args:
+        gate_up: [E, 2I, H], or a pair (gate, up) of [E, I, H]. A plain tensor is a dense `Weight`.
+        down: [E, H, I].
+        activation: a name, or an `Activation`.
+        layout: the rows of a single `gate_up` are "gate_up", "up_gate", "interleaved" (gate, up, gate, ...) or,
+            for [E, I, H] with no gate, "up".
+        weight_on: the route's weight multiplies the expert's "output" (the default), "intermediate" or "input".
+        placement: which of the router's experts these are; all of them unless given.
+        shared: one more expert (E = 1, in any format and size) that every token passes through.
+        rounding: "deepseek_v4" rounds where that model's own code does, which weights the intermediate, and
+            adds the experts in ascending id.
+    """
+
+    gate_up: Weight | tuple[Weight, Weight]
+    down: Weight
+    activation: Activation
+    layout: str
+    weight_on: str
+    placement: Placement | None
+    shared: "Experts | None"
+    rounding: str | None
+
+    def __init__(
+        self,
+        gate_up: Weight | torch.Tensor | tuple[Weight | torch.Tensor, Weight | torch.Tensor],
+        down: Weight | torch.Tensor,
+        *,
+        activation: Activation | str = "silu",
+        layout: str = "gate_up",
+        weight_on: str | None = None,
+        placement: Placement | None = None,
+        shared: "Experts | None" = None,
+        rounding: str | None = None,
+    ) -> None:
+        if isinstance(gate_up, tuple | list):
+            if len(gate_up) != 2:
+                raise bad_value("gate_up", "one weight or a pair (gate, up)", f"{len(gate_up)} of them")
+            gate_up = (as_weight("gate_up", gate_up[0]), as_weight("gate_up", gate_up[1]))
+        else:
+            gate_up = as_weight("gate_up", gate_up)
+        if weight_on is None:
+            weight_on = "intermediate" if rounding == "deepseek_v4" else "output"
+        for name, value in (
+            ("gate_up", gate_up),
+            ("down", as_weight("down", down)),
+            ("activation", activation if isinstance(activation, Activation) else Activation(activation)),
+            ("layout", layout),
+            ("weight_on", weight_on),
+            ("placement", placement),
+            ("shared", shared),
+            ("rounding", rounding),
+        ):
+            object.__setattr__(self, name, value)
+        self._check_options()
+        self._check_weights()
+        self._check_placement()
+        self._check_shared()
+
+    @property
+    def num_experts(self) -> int:
+        """How many are held here."""
+        return self.down.shape[0]
+
+    @property
+    def total_experts(self) -> int:
+        """How many the router chooses among."""
+        return (self.placement and self.placement.total) or self.num_experts
+
+    @property
+    def hidden_size(self) -> int:
+        return self.down.shape[1]
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.down.shape[2]
+
+    def _check_options(self) -> None:
+        check_choice("layout", self.layout, ("gate_up",) if isinstance(self.gate_up, tuple) else LAYOUTS)
+        check_choice("weight_on", self.weight_on, ("output", "intermediate", "input"))
+        check_choice("rounding", self.rounding, (None, "deepseek_v4"))
+        if self.rounding == "deepseek_v4" and self.weight_on != "intermediate":
+            raise bad_value("weight_on", "'intermediate' with rounding='deepseek_v4'", repr(self.weight_on))
+        if self.layout == "up" and (self.activation.name == "gpt_oss" or self.activation.limit is not None):
+            raise bad_value("activation", "one that needs no gate, with layout='up'", self.activation)
+
+    def _check_weights(self) -> None:
+        down = self.down
+        experts, hidden, intermediate = down.shape
+        if experts > MAX_EXPERTS:
+            raise bad_value("down", f"at most {MAX_EXPERTS} experts", experts)
+        weights = self.gate_up if isinstance(self.gate_up, tuple) else (self.gate_up,)
+        rows = intermediate if len(weights) == 2 or self.layout == "up" else 2 * intermediate
+        for weight in weights:
+            if (weight.format, weight.data.dtype) != (down.format, down.data.dtype):
+                expected, got = (f"{w.format} in {w.data.dtype}" for w in (down, weight))
+                raise bad_type("gate_up", f"{expected}, as down is", got)
+            if weight.shape != (experts, rows, hidden):
+                expected = f"shape {[experts, rows, hidden]} to go with down's {list(down.shape)}"
+                raise bad_value("gate_up", expected, list(weight.shape))
+            if weight.data.device != down.data.device:
+                raise bad_value("gate_up", f"device {down.data.device}, as down has", weight.data.device)
+        if weights[0].block != weights[-1].block:
+            raise bad_value("gate_up", "one block size", f"{weights[0].block} and {weights[-1].block}")
+
+    def _check_placement(self) -> None:
+        placement = self.placement
+        if placement is None:
+            return
+        check_type("placement", placement, Placement)
+        if placement.map is not None:
+            if placement.map.device != self.down.data.device:
+                raise bad_value("placement", f"a map on {self.down.data.device}", placement.map.device)
+        elif placement.offset + self.num_experts > self.total_experts:
+            got = f"offset {placement.offset} of {placement.total}"
+            raise bad_value("placement", f"room for the {self.num_experts} experts held here", got)
+
+    def _check_shared(self) -> None:
+        shared = self.shared
+        if shared is None:
+            return
+        check_type("shared", shared, Experts)
+        if shared.total_experts != 1 or shared.shared is not None:
+            raise bad_value("shared", "a single expert with no shared one of its own", f"{shared.total_experts}")
+        if shared.hidden_size != self.hidden_size:
+            raise bad_value("shared", f"hidden size {self.hidden_size}", shared.hidden_size)
+        if shared.down.data.device != self.down.data.device:
+            raise bad_value("shared", f"device {self.down.data.device}", shared.down.data.device)
+
+
+def as_weight(name: str, value: Weight | torch.Tensor) -> Weight:
+    if isinstance(value, Weight):
+        return value
+    check_tensor(name, value, ("E", "out", "in"), dense.DTYPES)
+    return Weight(value)
+
+
+def gate_and_up(experts: Experts) -> tuple[Rows | None, Rows]:
+    """Where the I gate rows and the I up rows lie. There is no gate with layout "up"."""
+    weight = experts.gate_up
+    if isinstance(weight, tuple):
+        return Rows(weight[0]), Rows(weight[1])
+    if experts.layout == "up":
+        return None, Rows(weight)
+    if experts.layout == "interleaved":
+        return Rows(weight, 0, 2), Rows(weight, 1, 2)
+    first, second = Rows(weight), Rows(weight, experts.intermediate_size)
+    return (first, second) if experts.layout == "gate_up" else (second, first)
