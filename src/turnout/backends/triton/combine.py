@@ -1,0 +1,112 @@
+"""Adds up each token's per-route outputs, in fp32 and in a fixed order."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ...routing import Routing
+from ...schedule import INVALID, Plan
+from .. import Layer
+from .launch import launch
+from .pdl import await_previous, chained, release_next
+
+_INVALID = tl.constexpr(INVALID)
+_COLUMNS = 1024
+_MOST_IN_FLIGHT = 12
+
+
+@triton.jit(do_not_specialize=["weights", "ids", "token_stride", "slot_stride", "status"])
+def combine_routes(
+    parts: tl.tensor,
+    rows: tl.tensor,
+    weights: tl.tensor | None,
+    ids: tl.tensor | None,
+    token_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    addend: tl.tensor | None,
+    status: tl.tensor | None,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    IN_FLIGHT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Adds in slot order, or by ascending id if `ids` is given. The strides are those of `weights` or of `ids`."""
+    PER_ROW: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
+    release_next(PDL)
+    token = (tl.program_id(0) // PER_ROW).to(tl.int64)
+    column = tl.program_id(0) % PER_ROW * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < HIDDEN
+    rows += token * TOP_K
+
+    # Only `parts` comes from the kernel before. That one releases this one after its own wait, so all else is ready.
+    if addend is not None:
+        last = tl.load(addend + token * HIDDEN + column, inside, 0.0)
+    if ids is not None:
+        keys = _sort_keys(ids + token * token_stride, slot_stride, TOP_K)
+    key = -1
+    total = tl.zeros([COLUMNS], tl.float32)
+    invalid = False
+    for first in range(0, TOP_K, IN_FLIGHT):
+        found, factors, loaded = (), (), ()
+        for i in tl.static_range(IN_FLIGHT):
+            slot = first + i
+            exists = slot < TOP_K
+            if ids is not None:
+                key = tl.min(tl.where(keys > key, keys, 2**31 - 1))
+                slot = key % keys.numel
+            found += (tl.load(rows + slot, exists, -1),)
+            if weights is not None:
+                factors += (
+                    tl.load(weights + token * token_stride + tl.cast(slot, tl.int64) * slot_stride, exists, 0.0),
+                )
+        await_previous(PDL)
+        for i in tl.static_range(IN_FLIGHT):
+            loaded += (tl.load(parts + found[i].to(tl.int64) * HIDDEN + column, inside & (found[i] >= 0), 0.0),)
+        for i in tl.static_range(IN_FLIGHT):
+            if weights is not None:
+                total += loaded[i].to(tl.float32) * tl.where(found[i] >= 0, factors[i].to(tl.float32), 0.0)
+            elif ids is not None:
+                total += loaded[i].to(tl.bfloat16).to(tl.float32)
+            else:
+                total += loaded[i].to(tl.float32)
+            invalid |= found[i] == _INVALID
+
+    if addend is not None:
+        total += last.to(tl.float32)
+    if status is not None:
+        tl.store(status, 1, invalid)
+        total = tl.where(invalid, float("nan"), total)
+    tl.store(out + token * out_strides[0] + column.to(tl.int64) * out_strides[1], total, inside)
+
+
+@triton.jit
+def _sort_keys(ids: tl.tensor, stride: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """Distinct keys that order a token's slots by id, then by slot. An invalid id adds nothing, so goes anywhere."""
+    SLOTS: tl.constexpr = triton.next_power_of_2(TOP_K)
+    slot = tl.arange(0, SLOTS)
+    expert = tl.load(ids + slot.to(tl.int64) * stride, slot < TOP_K, 0).to(tl.int32) & 0xFFFF
+    return tl.where(slot < TOP_K, expert * SLOTS + slot, 2**31 - 1)
+
+
+def combine(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
+    """Writes `layer.out` from `parts`, which is contiguous [T * K, H] and in the plan's sorted order."""
+    out, experts = layer.out, layer.experts
+    tokens, hidden = out.shape
+    top_k = plan.rows.shape[1]
+    weights = routing.weights if experts.weight_on == "output" else None
+    ids = routing.expert_ids if experts.rounding == "deepseek_v4" else None
+    strides = (routing.weights if ids is None else ids).stride()
+    rounds = -(-top_k // _MOST_IN_FLIGHT)
+    pdl = chained(layer.gpu)
+    launch(
+        combine_routes,
+        tokens * -(-hidden // _COLUMNS),
+        *(parts, plan.rows, weights, ids, *strides, layer.addend, layer.status, out, out.stride()),
+        *(hidden, top_k, -(-top_k // rounds), _COLUMNS, pdl),
+        num_warps=4,
+        maxnreg=128,  # a stated budget stops ptxas from saving registers by starting the sum between the loads
+        launch_pdl=pdl,
+    )
