@@ -1,0 +1,101 @@
+"""Repacking weights for the GPU that they are on, and back."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import torch
+
+from .device import gpu_of
+from .errors import bad_type
+from .formats.mxfp4 import packed
+from .weights import Experts, Weight
+
+Weights = TypeVar("Weights", Experts, Weight)
+
+
+class _Deinterleaved(Experts):
+    """Packed experts whose gate and up rows alternated before. A strip of the packed format holds only one kind."""
+
+
+def prepare(experts: Weights) -> Weights:
+    """The same experts (or one `Weight`, for `grouped_mm`) in the form that runs fastest on their GPU.
+
+    Only MXFP4 on Hopper gains, where its sizes are multiples of 64; anything else is returned as it is. The result
+    stays at 4 bits, and keeps no reference to the codes and scales that it was made from.
+    """
+    gpu = gpu_of(_any_weight(experts).data.device)
+    return pack(experts) if gpu is not None and gpu.capability == 90 else experts
+
+
+def pack(experts: Weights) -> Weights:
+    """What `prepare` does on Hopper, on any device."""
+    if isinstance(experts, Weight):
+        return _pack(experts) if _can_pack(experts) else experts
+    changes: dict[str, Any] = {"shared": experts.shared and pack(experts.shared)}
+    if not _can_pack(experts.down):
+        return experts if changes["shared"] is experts.shared else _rebuild(type(experts), experts, changes)
+    changes["down"] = _pack(experts.down)
+    if experts.layout == "interleaved":
+        changes |= {"gate_up": _each(experts.gate_up, lambda weight: _pack(weight, ways=2)), "layout": "gate_up"}
+        return _rebuild(_Deinterleaved, experts, changes)
+    return _rebuild(Experts, experts, changes | {"gate_up": _each(experts.gate_up, _pack)})
+
+
+def unprepare(experts: Weights) -> Weights:
+    """The inverse of `prepare`, exact to the bit."""
+    is_packed = _any_weight(experts).format == "mxfp4_packed"
+    if isinstance(experts, Weight):
+        return _unpack(experts) if is_packed else experts
+    changes: dict[str, Any] = {"shared": experts.shared and unprepare(experts.shared)}
+    if not is_packed:
+        return experts if changes["shared"] is experts.shared else _rebuild(Experts, experts, changes)
+    changes["down"] = _unpack(experts.down)
+    if isinstance(experts, _Deinterleaved):
+        ways = experts.intermediate_size
+        changes |= {"gate_up": _each(experts.gate_up, lambda weight: _unpack(weight, ways)), "layout": "interleaved"}
+        return _rebuild(Experts, experts, changes)
+    return _rebuild(Experts, experts, changes | {"gate_up": _each(experts.gate_up, _unpack)})
+
+
+def _any_weight(experts: Experts | Weight) -> Weight:
+    if not isinstance(experts, Experts | Weight):
+        raise bad_type("experts", "an Experts or a Weight", type(experts).__name__)
+    return experts.down if isinstance(experts, Experts) else experts
+
+
+def _can_pack(weight: Weight) -> bool:
+    return weight.format == "mxfp4" and all(size % packed.GRANULE == 0 for size in weight.shape[1:])
+
+
+def _each(gate_up: Weight | tuple[Weight, Weight], convert: Callable[[Weight], Weight]) -> Weight | tuple[Weight, ...]:
+    return tuple(map(convert, gate_up)) if isinstance(gate_up, tuple) else convert(gate_up)
+
+
+def _rebuild(kind: type[Experts], experts: Experts, changes: dict[str, Any]) -> Experts:
+    return kind(**({field.name: getattr(experts, field.name) for field in fields(experts)} | changes))
+
+
+def _deal(rows: torch.Tensor, ways: int) -> torch.Tensor:
+    """Every `ways`-th row of [E, rows, ...] from row 0, then from row 1, and so on. rows / ways undoes it."""
+    return rows if ways == 1 else rows.unflatten(1, (-1, ways)).transpose(1, 2).flatten(1, 2)
+
+
+def _pack(weight: Weight, ways: int = 1) -> Weight:
+    assert weight.scale is not None
+    data, scale = packed.empty(*weight.shape, weight.data.device)
+    for expert in range(len(data)):  # one at a time, to bound the temporaries
+        one = slice(expert, expert + 1)
+        data[one], scale[one] = packed.pack(_deal(weight.data[one], ways), _deal(weight.scale[one], ways))
+    return Weight(data, "mxfp4_packed", scale=scale, bias=None if weight.bias is None else _deal(weight.bias, ways))
+
+
+def _unpack(weight: Weight, ways: int = 1) -> Weight:
+    assert weight.scale is not None
+    experts, outputs, inputs = weight.shape
+    data = weight.scale.new_empty(experts, outputs, inputs // 2)
+    scale = weight.scale.new_empty(experts, outputs, inputs // 32)
+    for expert in range(experts):
+        one = slice(expert, expert + 1)
+        data[one], scale[one] = (_deal(each, ways) for each in packed.unpack(weight.data[one], weight.scale[one]))
+    return Weight(data, "mxfp4", scale=scale, bias=None if weight.bias is None else _deal(weight.bias, ways))
