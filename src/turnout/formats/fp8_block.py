@@ -37,3 +37,15 @@ def decode(
     exact = torch.promote_types(dtype, torch.float32)
     spread = scale.repeat_interleave(block[0], 1)[:, :outputs].repeat_interleave(block[1], 2)[:, :, :inputs]
     return (data.to(exact) * spread).to(dtype)
+
+
+def encode(values: torch.Tensor, block: tuple[int, int] | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each block's largest magnitude becomes the largest code. A block of zeros gets the scale 1."""
+    height, width = check_block(block)
+    _, outputs, inputs = shape(values)
+    padded = torch.nn.functional.pad(values.float(), (0, -inputs % width, 0, -outputs % height))
+    blocks = padded.unflatten(2, (-1, width)).unflatten(1, (-1, height))
+    largest = blocks.abs().amax((2, 4), keepdim=True)
+    scale = (largest / LARGEST).clamp(min=torch.finfo(torch.float32).tiny).masked_fill(largest == 0, 1)
+    codes = (blocks / scale).clamp(-LARGEST, LARGEST).to(FP8)
+    return codes.reshape(padded.shape)[:, :outputs, :inputs], scale[:, :, 0, :, 0]

@@ -1,5 +1,7 @@
 """MXFP4 as checkpoints store it: codes [E, out, in/2] and scales [E, out, in/32], in bytes."""
 
+from itertools import pairwise
+
 import torch
 
 from ...errors import bad_value, check_tensor
@@ -48,3 +50,25 @@ def decode(
     values = ((codes & 7) << 9 | (codes & 8) << 12).to(torch.int16).view(torch.float16).to(exact) * 2.0**14
     factors = scale.view(torch.float8_e8m0fnu).to(exact)
     return (values.unflatten(2, (-1, GROUP)) * factors[..., None]).flatten(2).to(dtype)
+
+
+def encode(values: torch.Tensor, block: tuple[int, int] | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Takes the smallest scale that clips nothing, and rounds to the nearest code, ties to the even one.
+
+    A group that is not finite gets the scale 255, which is NaN.
+    """
+    if values.shape[2] % GROUP:
+        raise bad_value("tensor", f"a multiple of {GROUP} inputs for MXFP4", values.shape[2])
+    groups = values.float().unflatten(2, (-1, GROUP))
+    largest = groups.abs().amax(3)
+    fraction, exponent = torch.frexp(largest)
+    exponent = (exponent - 3 + (fraction > 0.75)).clamp(-127, 126)  # the largest code, 6, is 0.75 x 2^3
+    magnitudes = groups.abs() * (127 - exponent << 23).view(torch.float32)[..., None]
+
+    codes = groups.signbit().to(torch.uint8) << 3
+    for lower, (below, above) in enumerate(pairwise(MAGNITUDES)):
+        middle = (below + above) / 2
+        codes += magnitudes >= middle if lower % 2 else magnitudes > middle
+    codes = codes.flatten(2)
+    scale = (exponent + 127).masked_fill(~largest.isfinite(), 255)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, scale.to(torch.uint8)

@@ -1,0 +1,11 @@
+"""Plain PyTorch in fp32, on any device. It reads expert counts on the host, so a GPU uses it only when asked to."""
+
+from .. import Layer, Matmul
+from .layer import forward, scratch_bytes  # noqa: F401
+from .matmul import grouped_mm  # noqa: F401
+from .routing import route  # noqa: F401
+from .sorting import plan  # noqa: F401
+
+
+def decline(work: Layer | Matmul) -> str | None:
+    return None

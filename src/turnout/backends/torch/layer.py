@@ -1,0 +1,88 @@
+"""The whole layer. Values stay in fp32 from the input to the output, except under DeepSeek-V4's rounding."""
+
+import torch
+
+from ...routing import Gating, Routing
+from ...weights import Experts, Rows, Weight, gate_and_up
+from .. import Layer
+from .activations import activate
+from .matmul import Linear, busy_experts, flag_invalid, input_values, linear
+from .routing import route
+from .sorting import plan
+
+
+def forward(layer: Layer) -> None:
+    experts, routing = layer.experts, _routing(layer)
+    tokens, top_k = routing.expert_ids.shape
+    order = plan(routing.expert_ids, experts.num_experts, experts.placement, layer.gpu)
+    x, weights = input_values(layer.x, layer.x_scale), routing.weights.float().reshape(-1, 1)
+
+    results = x.new_zeros(tokens * top_k, experts.hidden_size)
+    for index, routes in busy_experts(order.offsets.tolist(), order.routes):
+        expert = _Expert(experts, index)
+        # A BLAS sums in an order that depends on the number of rows.
+        for batch in routes.split(1) if layer.batch_invariant else (routes,):
+            results[batch] = expert(x[batch // top_k], weights[batch])
+        del expert  # before the next one is dequantised
+    if layer.status is not None:
+        flag_invalid(results, order, layer.status)
+
+    results = results.view(tokens, top_k, -1)
+    if experts.rounding == "deepseek_v4":
+        results = results.take_along_dim(routing.expert_ids.long().argsort(dim=1, stable=True)[..., None], 1)
+    total = torch.zeros_like(x)
+    for result in results.unbind(1):
+        total += result
+    layer.out.copy_(total if layer.addend is None else total + layer.addend)
+
+
+def scratch_bytes(layer: Layer) -> int:
+    experts, routing = layer.experts, layer.routing
+    hidden, intermediate = experts.hidden_size, experts.intermediate_size
+    top_k = routing.router.top_k if isinstance(routing, Gating) else routing.expert_ids.shape[1]
+    # In fp32 words. At worst one expert has every route, and decoding its weights takes several copies of them.
+    per_route = 5 * hidden + 8 * intermediate + 32
+    per_token = top_k * per_route + 3 * hidden + 16 * experts.total_experts
+    return 4 * (len(layer.x) * per_token + 16 * hidden * intermediate + 8 * experts.num_experts)
+
+
+def _routing(layer: Layer) -> Routing:
+    gating = layer.routing
+    if not isinstance(gating, Gating):
+        return gating
+    if not layer.batch_invariant:
+        return route(gating, layer.gpu)
+    # PyTorch's vector code and its scalar tail round differently, so a score depends on its place in the batch.
+    given = [None] * len(layer.x) if gating.expert_ids is None else gating.expert_ids.split(1)
+    tokens = zip(gating.logits.split(1), given, strict=True)
+    each = [route(gating._replace(logits=logits, expert_ids=ids), layer.gpu) for logits, ids in tokens]
+    return Routing(torch.cat([one.expert_ids for one in each]), torch.cat([one.weights for one in each]))
+
+
+class _Expert:
+    def __init__(self, experts: Experts, index: int) -> None:
+        self.experts = experts
+        gate, up = gate_and_up(experts)
+        decoded = {weight: linear(weight, index) for weight in {(gate or up).weight, up.weight}}
+        self.gate = None if gate is None else self._select(gate, decoded)
+        self.up = self._select(up, decoded)
+        self.down = linear(experts.down, index)
+
+    def __call__(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        weight_on = self.experts.weight_on
+        if weight_on == "input":
+            x = x * weights
+        gate = None if self.gate is None else self._round(self.gate(x))
+        hidden = activate(gate, self._round(self.up(x)), self.experts.activation)
+        if weight_on == "intermediate":
+            hidden = hidden * weights
+        result = self._round(self.down(self._round(hidden)))
+        return result * weights if weight_on == "output" else result
+
+    def _select(self, rows: Rows, decoded: dict[Weight, Linear]) -> Linear:
+        matrix, bias = decoded[rows.weight]
+        span = slice(rows.first, rows.first + rows.step * self.experts.intermediate_size, rows.step)
+        return Linear(matrix[span], None if bias is None else bias[span])
+
+    def _round(self, values: torch.Tensor) -> torch.Tensor:
+        return values.bfloat16().float() if self.experts.rounding == "deepseek_v4" else values

@@ -1,0 +1,178 @@
+"""The public operations. Each checks its arguments, then runs them directly or, for a tracer or autograd, as an op."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from . import checks, dispatch, ops
+from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
+from .device import Gpu, gpu_of
+from .routing import Gating, Router, Routing
+from .schedule import Plan
+from .weights import Experts, Placement, Weight, as_weight
+
+Result = TypeVar("Result")
+
+
+def moe(
+    x: torch.Tensor,
+    logits: torch.Tensor,
+    router: Router,
+    experts: Experts,
+    *,
+    choice_bias: torch.Tensor | None = None,
+    expert_ids: torch.Tensor | None = None,
+    expert_scale: torch.Tensor | None = None,
+    x_scale: torch.Tensor | None = None,
+    shared_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str = "fast",
+    batch_invariant: bool = False,
+    status: torch.Tensor | None = None,
+    max_scratch_bytes: int | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """The whole layer, from `x` [T, H] and `logits` [T, E] to the output [T, H].
+
+    It is `route` followed by `apply_experts`, in fewer launches, and takes the options of both.
+    """
+    gating = Gating(logits, router, choice_bias, expert_ids, expert_scale)
+    options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
+    call = LayerCall(x, x_scale, gating, experts, shared_scale, *options)
+    checks.check_layer(call)
+    return _run(call, x, dispatch.layer, ops.layer, out, status)
+
+
+def apply_experts(
+    x: torch.Tensor,
+    routing: Routing,
+    experts: Experts,
+    *,
+    x_scale: torch.Tensor | None = None,
+    shared_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str = "fast",
+    batch_invariant: bool = False,
+    status: torch.Tensor | None = None,
+    max_scratch_bytes: int | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Each token's weighted sum over its experts, [T, H]. An id that is not held here adds nothing.
+
+    Args:
+        x: [T, H] in bf16 or fp16 (that of dense weights), or in FP8 E4M3. The PyTorch backend also takes fp32.
+        x_scale: for FP8 `x`, fp32 [T, ceil(H / 128)], which multiplies.
+        shared_scale: [T], each token's route weight for the shared expert; 1 unless given.
+        out: where to write the result. It may not overlap an input.
+        out_dtype: bf16, fp16 or fp32. By default that of `x`; for FP8 `x`, that of dense weights or else bf16.
+        precision: with FP8 weights, "fast" may round activations to FP8, and "high" does not.
+        batch_invariant: a token's output has the same bits whatever else is in the batch.
+        status: an int32 tensor of one element turns on strict mode. An id that names no expert, here or elsewhere,
+            sets it to 1 and makes that token NaN. It is never cleared, and the host does not wait for it.
+        max_scratch_bytes: work in chunks of tokens, 16 at the least, that need no more temporary memory than this.
+        backend: "hopper", "triton" or "torch". By default the first of these that can run the call, except that
+            a GPU never falls back to "torch".
+    """
+    options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
+    call = LayerCall(x, x_scale, routing, experts, shared_scale, *options)
+    checks.check_layer(call)
+    return _run(call, x, dispatch.layer, ops.layer, out, status)
+
+
+def route(
+    logits: torch.Tensor,
+    router: Router,
+    *,
+    choice_bias: torch.Tensor | None = None,
+    expert_ids: torch.Tensor | None = None,
+    expert_scale: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> Routing:
+    """Each token's experts and their weights, from `logits` [T, E].
+
+    Args:
+        choice_bias: [E], added to the scores to choose experts, but not to weigh them.
+        expert_ids: [T, K], the choice if it is already made. An id out of range weighs 0.
+        expert_scale: [E], multiplies the final weights.
+        backend: as in `apply_experts`.
+    """
+    call = RouteCall(Gating(logits, router, choice_bias, expert_ids, expert_scale), backend)
+    checks.check_route(call)
+    return _run(call, logits, dispatch.route, ops.route)
+
+
+def plan(
+    expert_ids: torch.Tensor, num_experts: int, *, placement: Placement | None = None, backend: str | None = None
+) -> Plan:
+    """Sorts the routes in `expert_ids` [T, K] by expert, once for any number of `grouped_mm` calls.
+
+    `num_experts` counts the experts held here, and `placement` says which they are.
+    """
+    call = PlanCall(expert_ids, num_experts, placement, backend)
+    checks.check_plan(call)
+    return _run(call, expert_ids, dispatch.plan, ops.plan)
+
+
+def grouped_mm(
+    x: torch.Tensor,
+    weight: Weight | torch.Tensor,
+    routes: Plan | torch.Tensor | None = None,
+    *,
+    ends: torch.Tensor | None = None,
+    route_weights: torch.Tensor | None = None,
+    x_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str = "fast",
+    status: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Each route's row times its expert's weight, plus the bias: [T * K, out], in route order.
+
+    A route whose expert is not held here gives a row of zeros. Other options are as in `apply_experts`; `out` must
+    be contiguous.
+
+    Args:
+        x: a row for each token [T, in], or for each route [T * K, in].
+        weight: [E, out, in], in any format.
+        routes: expert ids [T, K], or their `plan`.
+        ends: in place of `routes`, for rows that are sorted by expert already: int32 [E] on the device, one past
+            each expert's last row, like the `offs` of `torch._grouped_mm`. Rows past the last end give zeros.
+        route_weights: [T, K] or [T * K], multiplies the rows of the result.
+    """
+    options = out, out_dtype, precision, status, backend
+    call = MatmulCall(x, x_scale, as_weight("weight", weight), routes, ends, route_weights, *options)
+    checks.check_matmul(call)
+    return _run(call, x, dispatch.grouped_mm, ops.grouped_mm, out, status)
+
+
+def _run(
+    call: Any,
+    first: torch.Tensor,
+    directly: Callable[[Any, Gpu | None], Result],
+    as_op: Callable[[Any], Result],
+    out: torch.Tensor | None = None,
+    status: torch.Tensor | None = None,
+) -> Result:
+    if torch.compiler.is_compiling() or type(first) is not torch.Tensor or first.is_meta:
+        return as_op(call)
+    if out is not None or status is not None:
+        checks.check_overlap(call)
+    if torch.is_grad_enabled() and _in_autograd(call, out):
+        return as_op(call)
+    # Going through the dispatcher would cost more host time than the launches do.
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    device = first.device
+    gpu = gpu_of(device)
+    if gpu is None or device.index == torch.cuda.current_device():
+        return directly(call, gpu)
+    with torch.cuda.device(device):
+        return directly(call, gpu)
+
+
+def _in_autograd(call: Call, out: torch.Tensor | None) -> bool:
+    return any([tensor.requires_grad for tensor in inputs(call)]) or (out is not None and out.requires_grad)
