@@ -1,0 +1,142 @@
+"""FlashInfer's tensors, in every form that callers pass them, as one call of `moe`."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import torch
+
+from ...activations import Activation
+from ...errors import bad_type, bad_value, check_int, check_tensor
+from ...formats.fp8_block import BLOCK, FP8
+from ...functional import moe
+from ...routing import Router
+from ...weights import Experts, Placement, Weight
+
+Scalar = float | torch.Tensor
+_CODES = (FP8, torch.uint8, torch.int8)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_SCALES = (*_FLOATS, torch.float8_e8m0fnu)
+
+
+class Operands(NamedTuple):
+    routing_logits: torch.Tensor
+    routing_bias: torch.Tensor | None
+    hidden_states: torch.Tensor
+    hidden_states_scale: torch.Tensor
+    gemm1_weights: torch.Tensor
+    gemm1_weights_scale: torch.Tensor
+    gemm2_weights: torch.Tensor
+    gemm2_weights_scale: torch.Tensor
+
+
+def check_operands(given: Operands) -> Operands:
+    """Checks them under FlashInfer's names, and gives each the dtype that `moe` takes."""
+    logits, bias, x, x_scale, w1, s1, w2, s2 = given
+    check_tensor("gemm2_weights", w2, ("E", "H", "I"), _CODES)
+    local, hidden, intermediate = w2.shape
+    check_tensor("gemm1_weights", w1, (local, 2 * intermediate, hidden), _CODES)
+    check_tensor("hidden_states", x, ("T", hidden), _CODES)
+    tokens, hidden_blocks = x.shape[0], _blocks(hidden)
+    check_tensor("hidden_states_scale", x_scale, (hidden_blocks, tokens), _SCALES)
+    check_tensor("gemm1_weights_scale", s1, (local, _blocks(2 * intermediate), hidden_blocks), _SCALES)
+    check_tensor("gemm2_weights_scale", s2, (local, hidden_blocks, _blocks(intermediate)), _SCALES)
+    check_tensor("routing_logits", logits, (tokens, "experts"), _FLOATS)
+    if bias is not None:
+        if isinstance(bias, torch.Tensor) and bias.ndim > 1:
+            bias = bias.flatten()
+        check_tensor("routing_bias", bias, (logits.shape[1],), _FLOATS)
+        bias = _narrow(bias)
+    return Operands(_narrow(logits), bias, _fp8(x), x_scale.float(), _fp8(w1), s1.float(), _fp8(w2), s2.float())
+
+
+def apply(
+    operands: Operands,
+    router: Router,
+    activation: Activation,
+    offset: Scalar,
+    factor: Scalar,
+    output: torch.Tensor | None,
+    precision: str,
+) -> torch.Tensor:
+    home, device = operands.hidden_states.device, operands.gemm1_weights.device
+    if output is not None:
+        check_tensor("output", output, operands.hidden_states.shape, (torch.bfloat16,))
+        home = output.device
+    if device.type == "cpu" and torch.cuda.is_available():
+        device = home if home.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+    logits, bias, x, x_scale, w1, s1, w2, s2 = operands
+    if any(tensor is not None and tensor.device != device for tensor in operands):
+        logits, x, x_scale, w1, s1, w2, s2 = (tensor.to(device) for tensor in (logits, x, x_scale, w1, s1, w2, s2))
+        bias = None if bias is None else bias.to(device)
+
+    total, expert_scale = logits.shape[1], None
+    factor = _scalar("routed_scaling_factor", factor, Real)
+    if isinstance(factor, torch.Tensor):
+        expert_scale = factor.to(device, torch.float32).expand(total)
+    else:
+        router = _scaled(router, float(factor))
+    experts = Experts(
+        Weight(w1, "fp8_block", scale=s1),
+        Weight(w2, "fp8_block", scale=s2),
+        activation=activation,
+        layout="up_gate",
+        placement=_placement(_scalar("local_expert_offset", offset, Integral), w2.shape[0], total, device),
+    )
+    y = moe(
+        x,
+        logits,
+        router,
+        experts,
+        x_scale=x_scale.mT,
+        choice_bias=bias,
+        expert_scale=expert_scale,
+        out=output if home == device else None,
+        out_dtype=torch.bfloat16,
+        precision=precision,
+    )
+    if home == device:
+        return y
+    return y.to(home) if output is None else output.copy_(y)
+
+
+def _scalar(name: str, value: Scalar, kind: type) -> Scalar:
+    """A number, unless it lies on a GPU: reading it there would wait for all queued work."""
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1 or (kind is Integral and value.is_floating_point()):
+            raise bad_value(name, f"one {kind.__name__.lower()} number", f"{value.dtype} {list(value.shape)}")
+        return value.item() if value.is_cpu else value.reshape(())
+    if not isinstance(value, kind):
+        raise bad_type(name, f"one {kind.__name__.lower()} number", repr(value))
+    return value
+
+
+@lru_cache(maxsize=64)
+def _scaled(router: Router, factor: float) -> Router:
+    if not math.isfinite(factor):
+        raise bad_value("routed_scaling_factor", "a finite number", factor)
+    return replace(router, scale=factor)
+
+
+def _placement(offset: Scalar, local: int, total: int, device: torch.device) -> Placement:
+    if local > total:
+        raise bad_value("routing_logits", f"a column for each of the weights' {local} experts, at least", total)
+    if isinstance(offset, torch.Tensor):
+        index = torch.arange(total, device=device) - offset.to(device)
+        return Placement(map=index.where((index >= 0) & (index < local), -1))
+    check_int("local_expert_offset", int(offset), 0, total - local)
+    return Placement(total=total, offset=int(offset))
+
+
+def _blocks(size: int) -> int:
+    return -(-size // BLOCK[0])
+
+
+def _fp8(codes: torch.Tensor) -> torch.Tensor:
+    return codes if codes.dtype == FP8 else codes.view(FP8)
+
+
+def _narrow(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
