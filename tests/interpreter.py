@@ -1,10 +1,14 @@
 """Corrects Triton's interpreter, which is silently wrong about bf16 and FP8. Importing this module is enough.
 
 Casts then match the GPU's: to nearest even, with FP8 saturating. Arithmetic on bf16 stays wrong, so kernels widen
-first. Compiled kernels are not affected. Set TRITON_INTERPRET before this import, as it imports Triton.
+first. Inline PTX runs too, as far as `ptx.py` knows it. Compiled kernels are not affected.
+Set TRITON_INTERPRET before this import, as it imports Triton.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
+import ptx
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
@@ -39,6 +43,12 @@ def dot(builder, a, b, *rest):
     return stock_dot(builder, widen(a), widen(b), *rest)
 
 
+def inline_asm(builder, program, constraints, operands, types, pure, pack):
+    dtypes = [interpreter._get_np_dtype(each) for each in types]
+    results = ptx.run(program, [operand.data for operand in operands], dtypes, pack)
+    return SimpleNamespace(get_result=lambda i: TensorHandle(results[i], types[i].scalar))
+
+
 def patch_tensor(tensor, scope):
     """Lets a scalar bound a loop: it is held as an array of one, which NumPy 2.4 no longer takes for an index."""
     stock_patch_tensor(tensor, scope)
@@ -47,4 +57,5 @@ def patch_tensor(tensor, scope):
 
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
 InterpreterBuilder.create_dot = dot
+InterpreterBuilder.create_inline_asm = inline_asm
 interpreter._patch_lang_tensor = patch_tensor

@@ -1,0 +1,267 @@
+"""The grouped GEMM behind both projections and `grouped_mm`, with the gather, activation and rescaling fused in."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...activations import Activation
+from ...device import Gpu
+from ...formats.fp8_block import FP8
+from ...weights import Rows
+from .activations import activate, activate_ungated
+from .launch import launch
+from .pdl import await_previous, chained, release_next
+from .products import Matrix, multiply
+from .quantize import BLOCK, scale_for
+from .tiles import Tile
+
+_BAND = tl.constexpr(8)  # token tiles that take turns at the same weights, while those are in L2
+
+
+class Operand(NamedTuple):
+    """Rows of activations, times a scale for each `block` columns if there is one."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None = None
+    block: int = BLOCK
+    routes_per_row: int = 0  # K for a row per token, 1 for a row per route, 0 for sorted rows
+
+
+class Schedule(NamedTuple):
+    """Which sorted rows are whose: a plan's offsets and routes, or each expert's end and no routes."""
+
+    bounds: torch.Tensor
+    routes: torch.Tensor | None
+    route_weights: torch.Tensor | None = None  # [T, K]
+    weigh_input: bool = False  # the weights multiply x, rather than the finished result
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel is compiled for, apart from its tile and the types of its arguments."""
+
+    format: str
+    block_outputs: int
+    block_inputs: int
+    x_block: int
+    gather: bool
+    scatter: bool
+    matrices: int
+    interleaved: bool
+    activation: Activation | None
+    weigh_input: bool
+    round_to_bf16: bool
+    expert_slots: int
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("x_scale", "x_scale_row_stride", "x_scale_stride", "routes_per_row", "bounds", "routes", "experts", "rows"),
+        *("route_weights", "top_k", "token_stride", "slot_stride"),
+    ]
+)
+def grouped_gemm(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    x_scale: tl.tensor | None,
+    x_scale_row_stride: tl.tensor,
+    x_scale_stride: tl.tensor,
+    routes_per_row: tl.tensor,
+    matrices: tl.tuple,
+    inputs: tl.tensor,
+    bounds: tl.tensor,
+    routes: tl.tensor | None,
+    experts: tl.tensor,
+    rows: tl.tensor,
+    route_weights: tl.tensor | None,
+    top_k: tl.tensor,
+    token_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    out: tl.tensor,
+    out_scale: tl.tensor | None,
+    outputs: tl.tensor,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`matrices` is (gate, up) or a single one. What may vary with T stands alone, as tuples are specialised."""
+    PAIRED: tl.constexpr = 2 if FORM.interleaved else 1
+    WIDTH: tl.constexpr = TILE.weight_rows // (FORM.matrices * PAIRED)
+    await_previous(PDL)
+    release_next(PDL)  # only now, so that the next kernel may read at once what the earlier ones wrote
+
+    ends = bounds if routes is None else bounds + 1
+    strips = tl.cdiv(outputs, WIDTH)
+    expert, first_tile = _find_expert(ends, experts, rows, tl.program_id(0) // strips, FORM.expert_slots, TILE.tokens)
+    if expert >= experts:
+        return
+    begin, end = _span(ends, expert, experts, rows)
+    tile, strip = _split_place(tl.program_id(0) - first_tile * strips, tl.cdiv(end - begin, TILE.tokens), strips)
+    row = begin + tile * TILE.tokens + tl.arange(0, TILE.tokens)
+    live = row < end
+    route = row if routes is None else tl.load(routes + row, live, 0)
+    source = (route // routes_per_row if FORM.gather else row).to(tl.int64)
+    if x_scale is not None:
+        x_scale += source * x_scale_row_stride
+
+    expert = expert.to(tl.int64)
+    output = (strip * (WIDTH * PAIRED) + tl.arange(0, WIDTH * PAIRED)) % (outputs * PAIRED)  # cheaper than a mask
+    x += source * x_strides[0]
+    sums = multiply(x, x_strides[1], x_scale, x_scale_stride, live, matrices, expert, output, inputs, FORM, TILE)
+
+    weight = None
+    if route_weights is not None:
+        at = (route // top_k).to(tl.int64) * token_stride + (route % top_k).to(tl.int64) * slot_stride
+        weight = tl.load(route_weights + at, live, 0.0).to(tl.float32)[None, :]
+    result = _finish(sums, matrices, expert, output, weight, FORM)
+
+    target = (route if FORM.scatter else row).to(tl.int64)
+    column = strip * WIDTH + tl.arange(0, WIDTH)[:, None]
+    if out_scale is not None:
+        result = tl.where(column < outputs, result, 0.0)
+        scale = _block_scale(tl.max(tl.abs(result), 0), out.dtype.element_ty)
+        tl.store(out_scale + target * strips + strip, scale, live)
+        result *= (1.0 / scale)[None, :]
+    tl.store(out + target[None, :] * outputs + column, result, live[None, :] & (column < outputs))
+
+
+@triton.jit
+def _span(ends: tl.tensor, expert: tl.tensor, experts: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """An expert's sorted rows. A caller's `ends` cannot be checked on the host, so they are kept in bounds here."""
+    begin = tl.maximum(tl.load(ends + expert - 1, (expert > 0) & (expert < experts), 0), 0)
+    end = tl.minimum(tl.load(ends + expert, expert < experts, 0), rows)
+    return begin, tl.maximum(begin, end)
+
+
+@triton.jit
+def _find_expert(
+    ends: tl.tensor, experts: tl.tensor, rows: tl.tensor, tile: tl.tensor, SLOTS: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Whose a token tile is, and that expert's first tile. Past the last tile, the expert is out of range."""
+    begin, end = _span(ends, tl.arange(0, SLOTS), experts, rows)
+    tiles = tl.cdiv(end - begin, TOKENS)
+    before = tl.cumsum(tiles) <= tile
+    return tl.sum(before.to(tl.int32)), tl.sum(tl.where(before, tiles, 0))
+
+
+@triton.jit
+def _split_place(place: tl.tensor, tiles: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The token tile and the strip of outputs that come at `place` among an expert's programs."""
+    first = place // (_BAND * strips) * _BAND
+    height = tl.minimum(tiles - first, _BAND)
+    place -= first * strips
+    return first + place % height, place // height
+
+
+@triton.jit
+def _finish(
+    sums: tl.tuple,
+    matrices: tl.tuple,
+    expert: tl.tensor,
+    output: tl.tensor,
+    weight: tl.tensor | None,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """Applies the biases, the activation and the route's weight."""
+    linear = ()
+    for i in tl.static_range(len(sums)):
+        value = sums[i]
+        if weight is not None and FORM.weigh_input:
+            value *= weight
+        if matrices[i].bias is not None:
+            row = (matrices[i].first + output).to(tl.int64)
+            at = expert * matrices[i].bias_strides[0] + row * matrices[i].bias_strides[1]
+            value += tl.load(matrices[i].bias + at).to(tl.float32)[:, None]
+        linear += (_round(value, FORM),)
+    if FORM.interleaved:
+        linear = tl.split(value.reshape(value.shape[0] // 2, 2, value.shape[1]).permute(0, 2, 1))
+
+    ACTIVATION: tl.constexpr = FORM.activation
+    if ACTIVATION is None:
+        result = linear[0]
+    elif len(linear) == 1:
+        result = activate_ungated(linear[0], ACTIVATION, True)
+    else:
+        result = activate(linear[0], linear[1], ACTIVATION, True)
+    if weight is not None and not FORM.weigh_input:
+        result *= weight
+    return _round(result, FORM)
+
+
+@triton.jit
+def _round(value: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    return value.to(tl.bfloat16).to(tl.float32) if FORM.round_to_bf16 else value
+
+
+@triton.jit
+def _block_scale(largest: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """For fp16 a power of two, which adds no rounding, and which puts the largest value between 2^14 and 2^15."""
+    if DTYPE == tl.float16:
+        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23 & 255, 15)
+        scale = (exponent - 14 << 23).to(tl.float32, bitcast=True)
+    else:
+        scale = scale_for(largest)
+    return scale
+
+
+def gemm(
+    x: Operand,
+    weights: tuple[Rows, ...],
+    schedule: Schedule,
+    out: Operand,
+    tile: Tile,
+    gpu: Gpu | None,
+    native_fp8: bool,
+    *,
+    activation: Activation | None = None,
+    round_to_bf16: bool = False,
+) -> None:
+    """Writes `out`, which is contiguous, for each row that has an expert. `weights` is (gate, up) or a single one."""
+    weight = weights[0].weight
+    experts, _, inputs = weight.shape
+    rows, outputs = out.data.shape
+    interleaved = weights[0].step == 2  # read as one matrix, so that input-major storage keeps its wide loads
+    matrices = tuple([_matrix(each, native_fp8) for each in weights[: 1 if interleaved else 2]])
+    form = Form(
+        weight.format,
+        *(weight.block or (0, 0)),
+        x.block,
+        x.routes_per_row > 0,
+        out.routes_per_row > 0,
+        len(matrices),
+        interleaved,
+        activation,
+        schedule.weigh_input,
+        round_to_bf16,
+        max(32, 1 << (experts - 1).bit_length()),
+    )
+    busy = min(experts, rows)  # the most tiles come about when all experts but one have a single row
+    tiles = busy + (rows - busy) // tile.tokens
+    route_weights = schedule.route_weights
+    pdl = chained(gpu)
+    launch(
+        grouped_gemm,
+        tiles * -(-outputs * len(weights) // tile.weight_rows),
+        *(_readable(x.data, native_fp8), x.data.stride()),
+        *(x.scale, *((0, 0) if x.scale is None else x.scale.stride()), x.routes_per_row),
+        *(matrices, inputs, schedule.bounds, schedule.routes, experts, rows),
+        *(route_weights, *((0, 0, 0) if route_weights is None else (route_weights.shape[1], *route_weights.stride()))),
+        *(out.data, out.scale, outputs, form, tile, pdl),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        launch_pdl=pdl,
+    )
+
+
+def _matrix(rows: Rows, native_fp8: bool) -> Matrix:
+    data, scale, bias = rows.weight.data, rows.weight.scale, rows.weight.bias
+    scale_strides, bias_strides = None if scale is None else scale.stride(), None if bias is None else bias.stride()
+    return Matrix(_readable(data, native_fp8), data.stride(), scale, scale_strides, bias, bias_strides, rows.first)
+
+
+def _readable(tensor: torch.Tensor, native_fp8: bool) -> torch.Tensor:
+    """FP8 that is to be decoded goes in as bytes: before SM89, Triton refuses the very type."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 and not native_fp8 else tensor

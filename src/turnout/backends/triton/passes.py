@@ -1,0 +1,152 @@
+"""The launches that make up a layer or a grouped product, and the types of what passes between them."""
+
+import math
+
+import torch
+
+from ...device import Gpu
+from ...formats.fp8_block import FP8
+from ...routing import Gating
+from ...weights import Rows, Weight, gate_and_up
+from .. import Layer, Matmul
+from .combine import combine
+from .gemm import Operand, Schedule, gemm
+from .quantize import BLOCK, quantize_rows
+from .sorting import cut_blocks, route_and_plan
+from .tiles import Tile, choose_tile
+from .unrouted import fill_unrouted
+
+_INTERPRETER = Gpu("interpreter", 89, 1, 101376)
+_LEAST_SCALED_BLOCK = 32  # of the intermediate: half of a tile's weight rows
+_ALLOCATOR_ROUNDING = 12 * 512
+
+
+def decline(work: Layer | Matmul) -> str | None:
+    if isinstance(work, Layer):
+        weights = work.experts.down, gate_and_up(work.experts)[1].weight
+    else:
+        weights = work.weight, work.weight
+    weight = weights[0]
+    if weight.format == "mxfp4_packed":
+        return "it reads MXFP4 in checkpoint layout, which `unprepare` gives back"
+    if work.x.dtype == torch.float32 and weight.data.dtype != torch.float32:
+        return "it takes fp32 x only with fp32 weights"
+    for each in weights:
+        if each.block is not None and each.block[1] % 16:
+            return f"it needs FP8 blocks of a multiple of 16 inputs, and these have {each.block[1]}"
+    return None
+
+
+def forward(layer: Layer) -> None:
+    experts, gpu = layer.experts, layer.gpu
+    routing, plan = route_and_plan(layer.routing, experts.num_experts, experts.placement, gpu)
+    gate, up = gate_and_up(experts)
+    first = (up,) if gate is None else (gate, up)
+    routes, top_k = plan.rows.numel(), plan.rows.shape[1]
+    rows_per_expert = None if layer.batch_invariant else routes / experts.total_experts
+    native_fp8 = _native_fp8(up.weight, layer) and _native_fp8(experts.down, layer)
+
+    x = _input(layer, top_k, native_fp8)
+    tile = _tile(x, up.weight, rows_per_expert, gpu)
+    hidden = _intermediate(layer, routes, tile.weight_rows // len(first), native_fp8)
+    if experts.weight_on == "output":
+        schedule = Schedule(plan.offsets, plan.routes)
+    else:
+        schedule = Schedule(plan.offsets, plan.routes, routing.weights, experts.weight_on == "input")
+    rounded = experts.rounding == "deepseek_v4"
+    gemm(x, first, schedule, hidden, tile, gpu, native_fp8, activation=experts.activation, round_to_bf16=rounded)
+
+    parts = Operand(layer.x.new_empty((routes, experts.hidden_size), dtype=_parts_dtype(layer)))
+    tile = _tile(hidden, experts.down, rows_per_expert, gpu)
+    gemm(hidden, (Rows(experts.down),), Schedule(plan.offsets, plan.routes), parts, tile, gpu, native_fp8)
+    combine(parts.data, plan, routing, layer)
+
+
+def grouped_mm(matmul: Matmul) -> None:
+    weight, plan, rows = matmul.weight, matmul.plan, matmul.out.shape[0]
+    route_weights = None if matmul.route_weights is None else matmul.route_weights[:, None]
+    native_fp8 = _native_fp8(weight, matmul)
+    if plan is None:
+        assert matmul.ends is not None
+        schedule, x, out = (
+            Schedule(matmul.ends, None, route_weights),
+            _input(matmul, 0, native_fp8),
+            Operand(matmul.out),
+        )
+    else:
+        schedule = Schedule(plan.offsets, plan.routes, route_weights)
+        x, out = _input(matmul, rows // matmul.x.shape[0], native_fp8), Operand(matmul.out, routes_per_row=1)
+    tile = _tile(x, weight, rows / weight.shape[0], matmul.gpu)
+    gemm(x, (Rows(weight),), schedule, out, tile, matmul.gpu, native_fp8)
+    fill_unrouted(matmul)
+
+
+def scratch_bytes(layer: Layer) -> int:
+    experts, routing = layer.experts, layer.routing
+    tokens, hidden = layer.x.shape
+    inner = experts.intermediate_size
+    top_k = routing.router.top_k if isinstance(routing, Gating) else routing.expert_ids.shape[1]
+    native_fp8 = _native_fp8(gate_and_up(experts)[1].weight, layer) and _native_fp8(experts.down, layer)
+    dtype, scaled = _intermediate_type(layer, native_fp8)
+    per_token = hidden + 4 * -(-hidden // BLOCK) if native_fp8 and layer.x_scale is None else 0
+    per_route = inner * dtype.itemsize + scaled * 4 * -(-inner // _LEAST_SCALED_BLOCK)
+    per_route += hidden * _parts_dtype(layer).itemsize
+    per_route += 16  # an id, a weight and two entries of the plan
+    counts = (cut_blocks(tokens, top_k, 1)[0] + 1) * 4 * max(32, 2 * experts.num_experts)
+    return tokens * (per_token + top_k * per_route) + counts + _ALLOCATOR_ROUNDING
+
+
+def _native_fp8(weight: Weight, work: Layer | Matmul) -> bool:
+    """Whether FP8 goes to the tensor cores as it is. Their sums of FP8 are too coarse for "high"."""
+    if weight.block is None or weight.block[1] % 32:
+        return False
+    return work.precision == "fast" and (work.gpu or _INTERPRETER).capability >= 89
+
+
+def _input(work: Layer | Matmul, routes_per_row: int, native_fp8: bool) -> Operand:
+    if native_fp8 and work.x_scale is None:
+        codes, scale = quantize_rows(work.x, 1, work.gpu)
+        return Operand(codes[:, 0], scale, BLOCK, routes_per_row)
+    return Operand(work.x, work.x_scale, BLOCK, routes_per_row)
+
+
+def _intermediate(layer: Layer, routes: int, block: int, native_fp8: bool) -> Operand:
+    inner = layer.experts.intermediate_size
+    dtype, scaled = _intermediate_type(layer, native_fp8)
+    scale = layer.x.new_empty((routes, -(-inner // block)), dtype=torch.float32) if scaled else None
+    return Operand(layer.x.new_empty((routes, inner), dtype=dtype), scale, block if scaled else BLOCK)
+
+
+def _intermediate_type(layer: Layer, native_fp8: bool) -> tuple[torch.dtype, bool]:
+    """Its dtype, and whether it has a scale for each block."""
+    down = layer.experts.down
+    if down.format == "fp8_block":
+        return FP8 if native_fp8 else torch.float16, True
+    if down.format == "mxfp4":
+        return torch.bfloat16, False
+    return down.data.dtype, down.data.dtype == torch.float16 and layer.precision == "high"
+
+
+def _parts_dtype(layer: Layer) -> torch.dtype:
+    if layer.experts.rounding == "deepseek_v4":
+        return torch.bfloat16
+    if layer.precision == "high":
+        return torch.float32
+    return layer.out.dtype if layer.x.dtype == FP8 else layer.x.dtype
+
+
+def _tile(x: Operand, weight: Weight, rows_per_expert: float | None, gpu: Gpu | None) -> Tile:
+    if weight.format == "mxfp4":
+        kind = "mxfp4"
+    elif weight.data.dtype == torch.float32:
+        kind = "fp32"
+    else:
+        kind = "plain" if weight.scale is None and x.scale is None else "scaled"
+    return choose_tile(
+        kind,
+        rows_per_expert,
+        gpu or _INTERPRETER,
+        x_bytes=x.data.itemsize,
+        weight_bytes=0.625 if kind == "mxfp4" else weight.data.itemsize,
+        depth=math.gcd(x.block, weight.block[1] if weight.block else 0),  # a step has one scale of each kind
+    )
