@@ -48,14 +48,14 @@ def route(call: RouteCall, gpu: Gpu | None) -> Routing:
     logits, top_k = call.gating.logits, call.gating.router.top_k
     if logits.shape[0] == 0:
         return Routing(logits.new_empty(0, top_k, dtype=torch.int32), logits.new_empty(0, top_k, dtype=torch.float32))
-    return sorter(call.backend, gpu, logits.device).route(call.gating, gpu)
+    return sorter(call.backend, gpu).route(call.gating, gpu)
 
 
 def plan(call: PlanCall, gpu: Gpu | None) -> Plan:
     ids = call.expert_ids
     if ids.shape[0] == 0:
         return Plan(*(ids.new_zeros(shape, dtype=torch.int32) for shape in (call.num_experts + 1, 0, ids.shape)))
-    return sorter(call.backend, gpu, ids.device).plan(ids, call.num_experts, call.placement, gpu)
+    return sorter(call.backend, gpu).plan(ids, call.num_experts, call.placement, gpu)
 
 
 def routed_layer(call: LayerCall, out: torch.Tensor, gpu: Gpu | None) -> Layer:

@@ -95,7 +95,7 @@ def route(
 
     Args:
         choice_bias: [E], added to the scores to choose experts, but not to weigh them.
-        expert_ids: [T, K], the choice if it is already made. An id out of range weighs 0.
+        expert_ids: [T, K], the choice if it is already made. An id out of range becomes -1, and weighs 0.
         expert_scale: [E], multiplies the final weights.
         backend: as in `apply_experts`.
     """

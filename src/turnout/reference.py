@@ -1,4 +1,4 @@
-"""The oracle: the layer as mathematics, in fp64 on the dequantised weights. It is slow, and shares no code with a backend.
+"""The oracle: the layer as mathematics, in fp64 on the dequantised weights. It shares no code with a backend.
 
 Each function takes the arguments of its namesake in `turnout` that bear on the exact result, and does not check them.
 """
@@ -60,7 +60,7 @@ def route(
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     if expert_scale is not None:
         weights = weights * expert_scale.double()[picks]
-    return Routing(ids, (weights * router.scale).where(exists, 0))
+    return Routing(ids.where(exists, -1), (weights * router.scale).where(exists, 0))
 
 
 def apply_experts(

@@ -5,11 +5,11 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-import torch
-
 from .backends import Layer, Matmul
 from .device import Gpu
 from .errors import bad_value
+
+BEST_FIRST = ("hopper", "triton")
 
 
 def choose(work: Layer | Matmul, wanted: str | None) -> str:
@@ -28,20 +28,19 @@ def choose(work: Layer | Matmul, wanted: str | None) -> str:
 
 
 def candidates(gpu: Gpu | None) -> tuple[str, ...]:
-    """Best first."""
     if gpu is None:
         return ("torch",)
-    return ("hopper", "triton") if gpu.capability == 90 else ("triton",)
+    return BEST_FIRST if gpu.capability == 90 else ("triton",)
 
 
 def refusal(name: str, work: Layer | Matmul) -> str | None:
-    return _absence(name, work.gpu, work.x.device) or backend(name).decline(work)
+    return _absence(name, work.gpu) or backend(name).decline(work)
 
 
-def sorter(wanted: str | None, gpu: Gpu | None, device: torch.device) -> ModuleType:
+def sorter(wanted: str | None, gpu: Gpu | None) -> ModuleType:
     """The backend for `route` and `plan`. The Hopper backend has no kernels of its own for these."""
     name = wanted or candidates(gpu)[-1]
-    if reason := _absence(name, gpu, device):
+    if reason := _absence(name, gpu):
         raise bad_value("backend", "one that can run this call", f"{name!r}, which cannot ({reason})")
     return backend("torch" if name == "torch" else "triton")
 
@@ -51,20 +50,20 @@ def backend(name: str) -> ModuleType:
     return import_module(f".backends.{name}", __package__)
 
 
-def _absence(name: str, gpu: Gpu | None, device: torch.device) -> str | None:
+def _absence(name: str, gpu: Gpu | None) -> str | None:
     if name == "hopper":
         if gpu is None or gpu.capability != 90:  # compiling its kernels for another GPU aborts the process
-            return f"it needs an SM90 GPU, and the tensors are on {device if gpu is None else gpu.name}"
+            return f"it needs an SM90 GPU, and the tensors are on {'no GPU' if gpu is None else gpu.name}"
         return _hopper_import_error()
     if name == "triton":
-        if gpu is None and not (device.type == "cpu" and interpreted()):
-            return f"the tensors are on {device}, and it needs a CUDA GPU or TRITON_INTERPRET=1"
+        if gpu is None and not _interpreted():
+            return "it needs tensors on a CUDA GPU, or TRITON_INTERPRET=1"
         if gpu is not None and gpu.capability < 80:
             return f"it needs SM80 or later, and {gpu.name} is SM{gpu.capability}"
     return None
 
 
-def interpreted() -> bool:
+def _interpreted() -> bool:
     try:
         from triton import knobs
     except ImportError:

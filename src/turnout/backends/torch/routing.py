@@ -29,9 +29,7 @@ def route(gating: Gating, gpu: Gpu | None) -> Routing:
     weights *= router.scale
     if gating.expert_scale is not None:
         weights *= gating.expert_scale[picks]
-    narrow = ids.int()
-    narrow = narrow.where(narrow == ids, -1)  # a wide id must not wrap into range
-    return Routing(narrow.contiguous(), weights.masked_fill(missing, 0).contiguous())
+    return Routing(ids.masked_fill(missing, -1).int().contiguous(), weights.masked_fill(missing, 0).contiguous())
 
 
 def _choose(gating: Gating, logits: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
