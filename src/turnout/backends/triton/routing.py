@@ -9,7 +9,7 @@ import triton.language as tl
 from ...device import Gpu
 from ...routing import Gating, Routing
 from .launch import launch
-from .pdl import chained, release_next
+from .pdl import await_previous, chained, release_next
 
 # Scores are ranked as integers, whose maximum over a warp is one instruction. These three lie below -inf.
 ABSENT = tl.constexpr(-(2**31))  # padding, or chosen already
@@ -111,7 +111,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softmax(logits: tl.tensor, row: tl.tensor) -> tl.tensor:
+def softmax(logits: tl.tensor, row: tl.tensor) -> tl.tensor:
     peak = _from_order(tl.max(_to_order(row), 1, keep_dims=True))
     return tl.exp(logits - peak) / tl.sum(tl.exp(row - peak), 1, keep_dims=True)
 
@@ -120,7 +120,7 @@ def _softmax(logits: tl.tensor, row: tl.tensor) -> tl.tensor:
 def _score(logits: tl.tensor, row: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
     """The scores of some `logits` of `row`."""
     if ROUTER.score == "softmax":
-        return _softmax(logits, row)
+        return softmax(logits, row)
     elif ROUTER.score == "sigmoid":
         return tl.sigmoid(logits)
     else:
@@ -140,7 +140,7 @@ def _from_order(order: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _take_best(order: tl.tensor, values: tl.tensor | None, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
+def take_best(order: tl.tensor, values: tl.tensor | None, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Each row's COUNT highest entries, best first: their columns, their `values` (or their own), and the rest."""
     column, slot = tl.arange(0, order.shape[1])[None, :], tl.arange(0, width(COUNT))[None, :]
     picks = tl.zeros([order.shape[0], width(COUNT)], tl.int32)
@@ -165,7 +165,7 @@ def _drop_groups(order: tl.tensor, SIZE: tl.constexpr, ROUTER: tl.constexpr) -> 
         second = tl.where(tl.sum(is_best.to(tl.int32), 2) > 1, best, tl.max(tl.where(is_best, ABSENT, groups), 2))
         merit = _to_order(_from_order(best) + _from_order(second))
     merit = tl.where(tl.arange(0, groups.shape[1])[None, :] < ROUTER.num_groups, merit, ABSENT)
-    rest = _take_best(merit, None, ROUTER.top_groups)[2]
+    rest = take_best(merit, None, ROUTER.top_groups)[2]
     return tl.where(rest[:, :, None] == ABSENT, groups, tl.minimum(groups, DROPPED)).reshape(order.shape)
 
 
@@ -185,7 +185,7 @@ def choose(logits: tl.tensor, bias: tl.tensor | None, E: tl.constexpr, ROUTER: t
     order = tl.where(present, _to_order(keys), ABSENT)
     if ROUTER.top_groups < ROUTER.num_groups:
         order = _drop_groups(order, SIZE, ROUTER)
-    picks, chosen, _ = _take_best(order, logits if RANK_SCORES else None, ROUTER.top_k)
+    picks, chosen, _ = take_best(order, logits if RANK_SCORES else None, ROUTER.top_k)
     return picks // padded(SIZE) * SIZE + picks % padded(SIZE), chosen
 
 
@@ -194,7 +194,7 @@ def weigh(chosen: tl.tensor, valid: tl.tensor, row: tl.tensor, ROUTER: tl.conste
     """The weights of the `chosen` logits of `row`. Slots that are not `valid` take no part, and hold anything."""
     chosen = tl.where(valid, chosen, -float("inf"))  # whose score is 0, of every kind
     if ROUTER.renormalize and ROUTER.score == "softmax":
-        weights = _softmax(chosen, chosen)
+        weights = softmax(chosen, chosen)
     else:
         weights = _score(chosen, row, ROUTER)
         if ROUTER.renormalize:
@@ -233,12 +233,22 @@ def choose_experts(
     gate: Gate, T: tl.tensor, E: tl.constexpr, ROUTER: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     release_next(PDL)
+    await_previous(PDL)
     route_tokens(gate, tl.program_id(0) * ROWS + tl.arange(0, ROWS), T, E, ROUTER)
 
 
 def route(gating: Gating, gpu: Gpu | None) -> Routing:
-    """The launch is not chained to the one before it, so whatever was queued earlier is complete for those after."""
-    gate, (tokens, experts), rows = gate_of(gating), gating.logits.shape, 4
-    programs = -(-tokens // rows)
-    launch(choose_experts, programs, gate, tokens, experts, gating.router, rows, chained(gpu), num_warps=rows)
+    gate, (tokens, experts), rows, pdl = gate_of(gating), gating.logits.shape, 4, chained(gpu)
+    launch(
+        choose_experts,
+        -(-tokens // rows),
+        gate,
+        tokens,
+        experts,
+        gating.router,
+        rows,
+        pdl,
+        num_warps=rows,
+        launch_pdl=pdl,
+    )
     return Routing(gate.ids, gate.weights)
