@@ -1,0 +1,158 @@
+"""The `turnout` command."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from ..compat.flashinfer.solution import solution
+from ..errors import bad_value, check_choice
+from ..explain import explain
+from . import report
+from .baseline import Baseline
+from .measurement import Measurement, measure
+from .outputs import check_output, write_output
+from .roofline import ceilings_of
+from .workload import open_workload
+
+app = typer.Typer(
+    help="Run, check and time Mixture-of-Experts layers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_out, _err = (Console(stderr=stderr, markup=False, highlight=False, emoji=False) for stderr in (False, True))
+
+Model = Annotated[str, typer.Argument(help="A preset (see `turnout presets`), or a checkpoint's folder or hub id.")]
+Layer = Annotated[int | None, typer.Option(min=0, help="Which layer of a checkpoint.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best one present")]
+Precision = Annotated[Literal["fast", "high"], typer.Option(help="Whether FP8 weights may round activations to FP8.")]
+Backend = Annotated[Literal["hopper", "triton", "torch"] | None, typer.Option(show_default="the best one")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+
+_DEFAULT_MODEL = "granite-1b"
+_CPU_SWEEP = (1, 8, 64, 256)
+_GPU_SWEEP = (*_CPU_SWEEP, 1024, 4096, 16384)
+
+
+@app.command()
+def run(
+    model: Model = _DEFAULT_MODEL,
+    layer: Layer = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch.")] = 64,
+    device: Device = None,
+    precision: Precision = "fast",
+    backend: Backend = None,
+) -> None:
+    """Run one layer, and print its error against the oracle, its time and its kernels."""
+    options = {"precision": precision, "backend": backend}
+    with _plain_errors(), _err.status("Loading, compiling and timing"):
+        workload = open_workload(model, layer, device, backend)
+        explanation = explain(**workload.batch(tokens), **options)
+        ceilings = ceilings_of(workload.device)
+        result = measure(workload, tokens, options, ceilings)
+    _out.print(report.summary(workload, result, ceilings, explanation))
+    _fail_if_wrong([result])
+
+
+@app.command()
+def bench(
+    model: Model = _DEFAULT_MODEL,
+    layer: Layer = None,
+    tokens: Annotated[
+        str | None, typer.Option(help="Token counts, with commas.", show_default="1 to 16384; to 256 on a CPU")
+    ] = None,
+    device: Device = None,
+    precision: Precision = "fast",
+    backend: Backend = None,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Write the results to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
+    force: Force = False,
+) -> None:
+    """Time a layer over a range of token counts, beside a plain PyTorch loop."""
+    options: dict[str, Any] = {"precision": precision, "backend": backend}
+    with _plain_errors():
+        counts = None if tokens is None else _parse_counts(tokens)
+        if plot:
+            check_choice("--plot's file type", plot.suffix.lower(), (".png", ".svg", ".pdf"))
+            if json_path and json_path.resolve() == plot.resolve():
+                raise bad_value("--json and --plot", "two different files", f"{plot} for both")
+        for path in filter(None, (json_path, plot)):
+            check_output(path, overwrite=force)
+        with _err.status("Loading"):
+            workload = open_workload(model, layer, device, backend)
+            options["backend"] = explain(**workload.batch(1), **options).backend
+            ceilings, baseline = ceilings_of(workload.device), Baseline(workload.layer.experts)
+        steps = counts or (_CPU_SWEEP if workload.device.type == "cpu" else _GPU_SWEEP)
+        sweep = [
+            measure(workload, count, options, ceilings, baseline)
+            for count in track(steps, "Compiling and timing", console=_err, transient=True)
+        ]
+        title = f"{workload.name}, on {workload.device_name}\n{workload.describe()}; {options['backend']} backend"
+        _out.print(title, report.sweep_table(sweep))
+        if json_path:
+            _write(json_path, report.sweep_json(workload, sweep, ceilings, options), force)
+        if plot:
+            from .plot import draw  # matplotlib is slow to import
+
+            _write(plot, draw(title, sweep, plot.suffix[1:].lower()), force)
+    _fail_if_wrong(sweep)
+
+
+@app.command("presets")
+def list_presets() -> None:
+    """List the layers that `run` and `bench` know by name."""
+    _out.print(report.presets_table())
+
+
+@app.command()
+def export_solution(
+    path: Annotated[Path, typer.Argument(help="The JSON file to write.")] = Path("solution.json"),
+    precision: Precision = "fast",
+    name: Annotated[str | None, typer.Option(help="The solution's name.", show_default="turnout_PRECISION")] = None,
+    author: Annotated[str, typer.Option(help="The solution's author.")] = "turnout",
+    force: Force = False,
+) -> None:
+    """Write a self-contained FlashInfer-Bench solution for DeepSeek-V3's FP8 layer."""
+    with _plain_errors():
+        check_output(path, overwrite=force)
+        document = solution(name=f"turnout_{precision}" if name is None else name, author=author, precision=precision)
+        _write(path, (json.dumps(document, indent=2) + "\n").encode(), force)
+
+
+def main() -> None:
+    app(prog_name="turnout")
+
+
+def _parse_counts(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise bad_value("--tokens", "positive whole numbers such as 1,64,4096", repr(text))
+    return sorted(set(map(int, words)))
+
+
+def _write(path: Path, content: bytes, force: bool) -> None:
+    write_output(path, content, overwrite=force)
+    _out.print(f"Wrote {path}", soft_wrap=True)
+
+
+def _fail_if_wrong(results: list[Measurement]) -> None:
+    if wrong := [str(result.tokens) for result in results if not result.right]:
+        _err.print(f"Error: the result is over its error limit at {', '.join(wrong)} tokens", style="red")
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Bad input ends in one message, without a traceback."""
+    try:
+        yield
+    except (ValueError, TypeError, OSError, torch.OutOfMemoryError) as error:
+        _err.print(f"Error: {error}", style="red", soft_wrap=True)
+        raise typer.Exit(2) from error

@@ -1,0 +1,86 @@
+"""The layer that a command was asked to run, and random batches for it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checkpoints import LoadedLayer, load_experts, moe_arguments
+from ..device import gpu_of
+from ..errors import bad_value
+from ..formats import fp8_block
+from ..prepare import prepare
+from ..testing import random_rows
+from .presets import PRESETS, random_layer
+
+Batch = dict[str, Any]  # the arguments of `moe`, and of the oracle
+
+
+class Workload(NamedTuple):
+    name: str
+    layer: LoadedLayer
+    fp8_input: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.layer.router_weight.device
+
+    @property
+    def device_name(self) -> str:
+        gpu = gpu_of(self.device)
+        return gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
+
+    def describe(self) -> str:
+        experts = self.layer.experts
+        held = "" if experts.placement is None else f"{experts.num_experts} of "
+        shared = "" if experts.shared is None else " + 1 shared"
+        stored = experts.down.format if experts.down.scale is not None else str(experts.down.data.dtype)
+        return (
+            f"{held}{experts.total_experts} experts{shared}, top {self.layer.router.top_k}, "
+            f"H {experts.hidden_size}, I {experts.intermediate_size}, {stored.removeprefix('torch.')}"
+        )
+
+    def batch(self, tokens: int, seed: int = 0) -> Batch:
+        experts, table = self.layer.experts, self.layer.expert_table
+        dtype = experts.down.data.dtype if experts.down.format == "dense" else torch.bfloat16
+        x = random_rows(tokens, experts.hidden_size, dtype=dtype, device=self.device, seed=2 + seed)
+        token_ids = None
+        if table is not None:
+            token_ids = torch.randint(len(table), (tokens,), generator=torch.Generator().manual_seed(seed)).to(x.device)
+        batch = moe_arguments(self.layer, x, token_ids)
+        if self.fp8_input:
+            codes, scale = fp8_block.encode(x[None].float(), (1, fp8_block.BLOCK[1]))
+            batch |= {"x": codes[0], "x_scale": scale[0]}
+        return batch
+
+
+def open_workload(model: str, layer: int | None, device_name: str | None, backend: str | None) -> Workload:
+    """`model` is a preset, or, with a `layer`, a checkpoint."""
+    device = _device(device_name)
+    is_checkpoint = "/" in model or Path(model).exists()
+    if model in PRESETS and (layer is None or not is_checkpoint):
+        if layer is not None:
+            raise bad_value("--layer", f"none for the preset {model}", layer)
+        preset = PRESETS[model]
+        name, loaded, fp8_input = f"{model}, random weights", random_layer(preset, device), preset.fp8_input
+    elif not is_checkpoint:
+        raise bad_value("MODEL", f"a folder, a hub id or a preset ({', '.join(PRESETS)})", repr(model))
+    elif layer is None:
+        raise ValueError(f"--layer: say which layer of {model} to run")
+    else:
+        name, loaded, fp8_input = f"{model}, layer {layer}", load_experts(model, layer, device=device), False
+    if backend in (None, "hopper"):
+        loaded = replace(loaded, experts=prepare(loaded.experts))
+    return Workload(name, loaded, fp8_input)
+
+
+def _device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    if name is None:
+        name = gpus[0] if gpus and torch.cuda.get_device_capability(0) >= (8, 0) else "cpu"
+    elif name == "cuda" and gpus:
+        name = gpus[0]
+    if name not in ("cpu", *gpus):
+        raise bad_value("--device", "one that is present: " + ", ".join(("cpu", *gpus)), repr(name))
+    return torch.device(name)
