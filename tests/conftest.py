@@ -1,0 +1,51 @@
+"""With a GPU the kernels run on it. Without one, the Triton backend runs in the interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    import interpreter  # noqa: F401
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+HOPPER = pytest.param("hopper", marks=[pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="needs SM90")])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", "triton", HOPPER])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["triton", HOPPER])
+def kernel_backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def poisoned():
+    """`torch.empty` gives NaN, or the largest integer, so that an element that nobody wrote cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def unpoisoned(poisoned):
+    """For huge untouched buffers, and for races: poisoning puts a fill between launches that would overlap."""
+    torch.use_deterministic_algorithms(False)
