@@ -1,4 +1,4 @@
-"""Compiles recorded launches for a GPU that is not there, and reads what came out. Needs TRITON_INTERPRET unset."""
+"""Compiles recorded launches for a GPU that is not there, and finds faults in the result. Unset TRITON_INTERPRET."""
 
 import re
 import subprocess
@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import networkx
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -42,14 +43,67 @@ def compile_for(launch, gpu):
     return launch.compile()
 
 
-def cuobjdump(kernel, flag):
+def faults(kernel, gpu):
+    """What would stop a kernel from starting, or quietly cost it much of its speed."""
+    found = []
+    if kernel.metadata.shared > gpu.shared_bytes:
+        found.append(f"needs {kernel.metadata.shared} bytes of shared memory, of {gpu.shared_bytes}")
+    if spills := [opcode for loop in main_loops(kernel) for opcode in loop if opcode.startswith(("LDL", "STL"))]:
+        found.append(f"spills in a main loop ({len(spills)} loads and stores)")
+    if notes := serialisation_notes(kernel):
+        found.append(f"has serialised wgmma ({notes[0]})")
+    return found
+
+
+def serialisation_notes(kernel):
+    """ptxas says so only in a note, which Triton drops. So this assembles the kernel again."""
+    ptx = kernel.asm["ptx"]
+    if "wgmma" not in ptx:
+        return []
     with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.asm["cubin"])
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin], text=True)
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return re.findall(r"C751[0-5]\b.*", log)
+
+
+def main_loops(kernel):
+    """The opcodes of each loop that is the innermost one around some MMA instruction."""
+    code = instructions(kernel)
+    opcodes = {address: re.sub(r"^@\S+ ", "", text).split()[0] for address, text in code.items()}
+    products = {address for address, opcode in opcodes.items() if "MMA" in opcode.split(".")[0]}
+    return [[opcodes[address] for address in sorted(loop)] for loop in loops_around(products, control_flow(code))]
+
+
+def control_flow(code):
+    """Addresses cannot tell what is in a loop: waits on barriers lie at the end of the kernel, and branch back."""
+    graph = networkx.DiGraph()
+    for address, text in code.items():
+        if branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text):
+            graph.add_edge(address, int(branch[1], 16))
+        if not re.fullmatch(r"EXIT|BRA(\.U)? 0x\w+|(BRX|RET).*", text):
+            graph.add_edge(address, address + 16)
+    return graph
+
+
+def loops_around(wanted, graph):
+    loops = []
+    for loop in networkx.strongly_connected_components(graph):
+        if len(loop) > 1 and wanted & loop:
+            entries = [at for at in loop if not loop.issuperset(graph.predecessors(at))] or [min(loop)]
+            inner = loops_around(wanted, graph.subgraph(loop - {min(entries)}).copy())
+            loops += inner + [loop] * bool((wanted & loop).difference(*inner))
+    return loops
 
 
 def instructions(kernel):
     """Each instruction's text, by its address."""
     found = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", cuobjdump(kernel, "-sass"), re.MULTILINE)
     return {int(address, 16): text for address, text in found}
+
+
+def cuobjdump(kernel, flag):
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin], text=True)

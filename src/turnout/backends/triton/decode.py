@@ -60,7 +60,7 @@ _FP4_TO_BF16 = _fp4_program()
 @triton.jit
 def decode_fp8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From E4M3 codes held as uint8."""
-    if DTYPE == tl.bfloat16:
+    if DTYPE.is_bf16():
         values = tl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
     else:
         values = tl.inline_asm_elementwise(_FP8_TO_FP16, "=r,=r,r", [codes], tl.float16, True, 4).to(DTYPE)

@@ -199,7 +199,7 @@ def _round(value: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _block_scale(largest: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """For fp16 a power of two, which adds no rounding, and which puts the largest value between 2^14 and 2^15."""
-    if DTYPE == tl.float16:
+    if DTYPE.is_fp16():
         exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23 & 255, 15)
         scale = (exponent - 14 << 23).to(tl.float32, bitcast=True)
     else:

@@ -47,7 +47,7 @@ def forward(layer: Layer) -> None:
     native_fp8 = _native_fp8(up.weight, layer) and _native_fp8(experts.down, layer)
 
     x = _input(layer, top_k, native_fp8)
-    tile = _tile(x, up.weight, rows_per_expert, gpu)
+    tile = _tile(x, up.weight, rows_per_expert, gpu, native_fp8)
     hidden = _intermediate(layer, routes, tile.weight_rows // len(first), native_fp8)
     if experts.weight_on == "output":
         schedule = Schedule(plan.offsets, plan.routes)
@@ -57,7 +57,7 @@ def forward(layer: Layer) -> None:
     gemm(x, first, schedule, hidden, tile, gpu, native_fp8, activation=experts.activation, round_to_bf16=rounded)
 
     parts = Operand(layer.x.new_empty((routes, experts.hidden_size), dtype=_parts_dtype(layer)))
-    tile = _tile(hidden, experts.down, rows_per_expert, gpu)
+    tile = _tile(hidden, experts.down, rows_per_expert, gpu, native_fp8)
     gemm(hidden, (Rows(experts.down),), Schedule(plan.offsets, plan.routes), parts, tile, gpu, native_fp8)
     combine(parts.data, plan, routing, layer)
 
@@ -76,7 +76,7 @@ def grouped_mm(matmul: Matmul) -> None:
     else:
         schedule = Schedule(plan.offsets, plan.routes, route_weights)
         x, out = _input(matmul, rows // matmul.x.shape[0], native_fp8), Operand(matmul.out, routes_per_row=1)
-    tile = _tile(x, weight, rows / weight.shape[0], matmul.gpu)
+    tile = _tile(x, weight, rows / weight.shape[0], matmul.gpu, native_fp8)
     gemm(x, (Rows(weight),), schedule, out, tile, matmul.gpu, native_fp8)
     fill_unrouted(matmul)
 
@@ -135,18 +135,14 @@ def _parts_dtype(layer: Layer) -> torch.dtype:
     return layer.out.dtype if layer.x.dtype == FP8 else layer.x.dtype
 
 
-def _tile(x: Operand, weight: Weight, rows_per_expert: float | None, gpu: Gpu | None) -> Tile:
+def _tile(x: Operand, weight: Weight, rows_per_expert: float | None, gpu: Gpu | None, native_fp8: bool) -> Tile:
     if weight.format == "mxfp4":
-        kind = "mxfp4"
+        kind = "mxfp4" if x.data.dtype == torch.bfloat16 else "mxfp4, converted x"
+    elif weight.format == "fp8_block":
+        kind = "fp8" if native_fp8 else "decoded fp8"
     elif weight.data.dtype == torch.float32:
         kind = "fp32"
     else:
-        kind = "plain" if weight.scale is None and x.scale is None else "scaled"
-    return choose_tile(
-        kind,
-        rows_per_expert,
-        gpu or _INTERPRETER,
-        x_bytes=x.data.itemsize,
-        weight_bytes=0.625 if kind == "mxfp4" else weight.data.itemsize,
-        depth=math.gcd(x.block, weight.block[1] if weight.block else 0),  # a step has one scale of each kind
-    )
+        kind = "16-bit" if x.scale is None else "scaled 16-bit"
+    depth = math.gcd(x.block, weight.block[1] if weight.block else 0)  # a step has one scale of each kind
+    return choose_tile(kind, rows_per_expert, depth, gpu or _INTERPRETER)

@@ -39,12 +39,13 @@ def multiply(
 ) -> tl.tuple:
     """One sum for each of `matrices`. `x` and `x_scale` point at the tokens' rows, which `live` masks."""
     MATRICES: tl.constexpr = FORM.matrices
+    STAGES: tl.constexpr = TILE.stages
     sums = ()
-    for i in tl.static_range(MATRICES):
+    for _ in tl.static_range(MATRICES):
         sums += (tl.full([output.shape[0], TILE.tokens], 0.0, tl.float32),)
     order = _mxfp4_order(TILE) if FORM.format == "mxfp4" else tl.arange(0, TILE.depth)
 
-    for start in range(0, inputs, TILE.depth):
+    for start in tl.range(0, inputs, TILE.depth, num_stages=STAGES):  # stated here, it holds for the scales too
         column = (start + order)[:, None]
         tokens = tl.load(x[None, :] + column.to(tl.int64) * x_stride, live[None, :] & (column < inputs), 0.0)
         factor = None
