@@ -210,7 +210,7 @@ def count_routes(
     release_next(PDL)
     await_previous(PDL)
     if ROUTER is not None:
-        gate = Gate(*gate)  # as in count_block
+        gate = Gate(*gate)  # type: ignore[misc]  # rebuilt, as in count_block
         start = tl.program_id(0) * span
         for first in range(start, tl.minimum(start + span, T), ROWS):
             route_tokens(gate, first + tl.arange(0, ROWS), T, SIZES.total, ROUTER)
