@@ -17,6 +17,12 @@ SIZES = {"num_experts": 256, "intermediate_size": 128, "local_expert_offset": OF
 DEEPSEEK = SIZES | {"top_k": 8, "n_group": 8, "topk_group": 4, "routed_scaling_factor": FACTOR}
 
 
+@pytest.fixture(autouse=True)
+def cpu_cases_stay_on_the_cpu(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 def problem(device="cpu", tokens=TOKENS):
     torch.manual_seed(0)
     tensors = make_tensors(tokens, make_weights(HIDDEN, 128))
@@ -86,17 +92,16 @@ def test_scalars_that_the_host_cannot_read(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_cpu_inputs_beside_gpu_weights_come_back_on_the_cpu():
+def test_cpu_inputs_come_back_on_the_cpu():
     tensors = problem()
+    assert_rows(run(tensors), answer(tensors, OFFSET, FACTOR))
     mixed = {name: tensor.cuda() if name.startswith("gemm") else tensor for name, tensor in tensors.items()}
     output = torch.full((TOKENS, HIDDEN), torch.nan, dtype=torch.bfloat16)
     assert run(mixed, output=output) is output
     assert_rows(output, answer(tensors, OFFSET, FACTOR))
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.skipif("torch.cuda.is_available()")), DEVICES[1]]
-)
+@pytest.mark.parametrize("device", DEVICES)
 def test_tensors_are_read_where_they_lie_and_afresh(device, monkeypatch):
     tensors, calls, moe = problem(device), [], layer.moe
     monkeypatch.setattr(layer, "moe", lambda *args, **options: calls.append((args, options)) or moe(*args, **options))
