@@ -1,8 +1,10 @@
 """Compiles recorded launches for a GPU that is not there, and finds faults in the result. Unset TRITON_INTERPRET."""
 
+import io
 import re
 import subprocess
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,28 +45,32 @@ def compile_for(launch, gpu):
     return launch.compile()
 
 
-def faults(kernel, gpu):
+def faults(launch, gpu):
     """What would stop a kernel from starting, or quietly cost it much of its speed."""
+    with triton.knobs.nvidia.scope(), redirect_stdout(io.StringIO()) as log:
+        triton.knobs.nvidia.dump_ptxas_log = True
+        kernel = compile_for(launch, gpu)
     found = []
     if kernel.metadata.shared > gpu.shared_bytes:
         found.append(f"needs {kernel.metadata.shared} bytes of shared memory, of {gpu.shared_bytes}")
     if spills := [opcode for loop in main_loops(kernel) for opcode in loop if opcode.startswith(("LDL", "STL"))]:
         found.append(f"spills in a main loop ({len(spills)} loads and stores)")
-    if notes := serialisation_notes(kernel):
-        found.append(f"has serialised wgmma ({notes[0]})")
+    if "wgmma" in kernel.asm["ptx"] and (note := re.search(r"C751[0-5]\b.*", log.getvalue() or assemble(kernel))):
+        found.append(f"has serialised wgmma ({note[0]})")
     return found
 
 
-def serialisation_notes(kernel):
-    """ptxas says so only in a note, which Triton drops. So this assembles the kernel again."""
-    ptx = kernel.asm["ptx"]
-    if "wgmma" not in ptx:
-        return []
+def stores_to_shared(launch, gpu):
+    """Whether a main loop writes registers to shared memory."""
+    return any(opcode.startswith("STS") for loop in main_loops(compile_for(launch, gpu)) for opcode in loop)
+
+
+def assemble(kernel):
+    """The notes of ptxas, which Triton's cache does not keep."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
         command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return re.findall(r"C751[0-5]\b.*", log)
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
 def main_loops(kernel):

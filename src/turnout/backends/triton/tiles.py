@@ -35,7 +35,7 @@ KINDS = {
     "mxfp4, converted x": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
 }
 # In place of the widest tile. On SM100 a thread holds whole rows of the sums, and so needs every token's scale.
-_WIDEST = {
+WIDEST = {
     ("mxfp4", 90): Tile(64, 128, 128, 4, 3, run=2),
     ("fp8", 100): Tile(32, 128, 128, 4, 4),
     ("decoded fp8", 100): Tile(32, 128, 64, 4, 4),
@@ -56,11 +56,11 @@ def choose_tile(kind: str, rows_per_expert: float | None, depth: int, gpu: Gpu) 
 @cache
 def _candidates(kind: str, depth: int, gpu: Gpu) -> tuple[Tile, ...]:
     *tiles, widest = KINDS[kind].tiles
-    tiles.append(_WIDEST.get((kind, gpu.capability), widest))
-    return tuple(_fit(replace(tile, depth=min(tile.depth, depth)), KINDS[kind], gpu) for tile in tiles)
+    tiles.append(WIDEST.get((kind, gpu.capability), widest))
+    return tuple(fit(replace(tile, depth=min(tile.depth, depth)), KINDS[kind], gpu) for tile in tiles)
 
 
-def _fit(tile: Tile, kind: Kind, gpu: Gpu) -> Tile:
+def fit(tile: Tile, kind: Kind, gpu: Gpu) -> Tile:
     """Drops stages until shared memory holds them. Only SM90 and SM100 keep a buffer for the last stage."""
     buffers = gpu.shared_bytes // int(tile.depth * (tile.tokens * kind.x_bytes + tile.weight_rows * kind.weight_bytes))
     return replace(tile, stages=min(tile.stages, buffers + (gpu.capability not in (90, 100))))
