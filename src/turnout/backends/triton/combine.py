@@ -50,7 +50,9 @@ def combine_routes(
     total = tl.zeros([COLUMNS], tl.float32)
     invalid = False
     for first in range(0, TOP_K, IN_FLIGHT):
-        found, factors, loaded = (), (), ()
+        found: tl.tuple = ()
+        factors: tl.tuple = ()
+        loaded: tl.tuple = ()
         for i in tl.static_range(IN_FLIGHT):
             slot = first + i
             exists = slot < TOP_K

@@ -166,7 +166,7 @@ def _finish(
     FORM: tl.constexpr,
 ) -> tl.tensor:
     """Applies the biases, the activation and the route's weight."""
-    linear = ()
+    linear: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         value = sums[i]
         if weight is not None and FORM.weigh_input:
@@ -258,7 +258,7 @@ def gemm(
 
 def _matrix(rows: Rows, native_fp8: bool) -> Matrix:
     data, scale, bias = rows.weight.data, rows.weight.scale, rows.weight.bias
-    scale_strides, bias_strides = None if scale is None else scale.stride(), None if bias is None else bias.stride()
+    scale_strides, bias_strides = () if scale is None else scale.stride(), () if bias is None else bias.stride()
     return Matrix(_readable(data, native_fp8), data.stride(), scale, scale_strides, bias, bias_strides, rows.first)
 
 

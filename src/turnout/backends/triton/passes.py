@@ -6,7 +6,7 @@ import torch
 
 from ...device import Gpu
 from ...formats.fp8_block import FP8
-from ...routing import Gating
+from ...routing import top_k_of
 from ...weights import Rows, Weight, gate_and_up
 from .. import Layer, Matmul
 from .combine import combine
@@ -22,18 +22,14 @@ _ALLOCATOR_ROUNDING = 12 * 512
 
 
 def decline(work: Layer | Matmul) -> str | None:
-    if isinstance(work, Layer):
-        weights = work.experts.down, gate_and_up(work.experts)[1].weight
-    else:
-        weights = work.weight, work.weight
-    weight = weights[0]
-    if weight.format == "mxfp4_packed":
+    weights = _weights(work)
+    if weights[0].format == "mxfp4_packed":
         return "it reads MXFP4 in checkpoint layout, which `unprepare` gives back"
-    if work.x.dtype == torch.float32 and weight.data.dtype != torch.float32:
+    if work.x.dtype == torch.float32 and weights[0].data.dtype != torch.float32:
         return "it takes fp32 x only with fp32 weights"
-    for each in weights:
-        if each.block is not None and each.block[1] % 16:
-            return f"it needs FP8 blocks of a multiple of 16 inputs, and these have {each.block[1]}"
+    for weight in weights:
+        if weight.block is not None and weight.block[1] % 16:
+            return f"it needs FP8 blocks of a multiple of 16 inputs, and these have {weight.block[1]}"
     return None
 
 
@@ -44,7 +40,7 @@ def forward(layer: Layer) -> None:
     first = (up,) if gate is None else (gate, up)
     routes, top_k = plan.rows.numel(), plan.rows.shape[1]
     rows_per_expert = None if layer.batch_invariant else routes / experts.total_experts
-    native_fp8 = _native_fp8(up.weight, layer) and _native_fp8(experts.down, layer)
+    native_fp8 = _native_fp8(layer)
 
     x = _input(layer, top_k, native_fp8)
     tile = _tile(x, up.weight, rows_per_expert, gpu, native_fp8)
@@ -65,14 +61,11 @@ def forward(layer: Layer) -> None:
 def grouped_mm(matmul: Matmul) -> None:
     weight, plan, rows = matmul.weight, matmul.plan, matmul.out.shape[0]
     route_weights = None if matmul.route_weights is None else matmul.route_weights[:, None]
-    native_fp8 = _native_fp8(weight, matmul)
+    native_fp8 = _native_fp8(matmul)
     if plan is None:
         assert matmul.ends is not None
-        schedule, x, out = (
-            Schedule(matmul.ends, None, route_weights),
-            _input(matmul, 0, native_fp8),
-            Operand(matmul.out),
-        )
+        schedule = Schedule(matmul.ends, None, route_weights)
+        x, out = _input(matmul, 0, native_fp8), Operand(matmul.out)
     else:
         schedule = Schedule(plan.offsets, plan.routes, route_weights)
         x, out = _input(matmul, rows // matmul.x.shape[0], native_fp8), Operand(matmul.out, routes_per_row=1)
@@ -82,11 +75,9 @@ def grouped_mm(matmul: Matmul) -> None:
 
 
 def scratch_bytes(layer: Layer) -> int:
-    experts, routing = layer.experts, layer.routing
-    tokens, hidden = layer.x.shape
-    inner = experts.intermediate_size
-    top_k = routing.router.top_k if isinstance(routing, Gating) else routing.expert_ids.shape[1]
-    native_fp8 = _native_fp8(gate_and_up(experts)[1].weight, layer) and _native_fp8(experts.down, layer)
+    experts, (tokens, hidden) = layer.experts, layer.x.shape
+    inner, top_k = experts.intermediate_size, top_k_of(layer.routing)
+    native_fp8 = _native_fp8(layer)
     dtype, scaled = _intermediate_type(layer, native_fp8)
     per_token = hidden + 4 * -(-hidden // BLOCK) if native_fp8 and layer.x_scale is None else 0
     per_route = inner * dtype.itemsize + scaled * 4 * -(-inner // _LEAST_SCALED_BLOCK)
@@ -96,10 +87,16 @@ def scratch_bytes(layer: Layer) -> int:
     return tokens * (per_token + top_k * per_route) + counts + _ALLOCATOR_ROUNDING
 
 
-def _native_fp8(weight: Weight, work: Layer | Matmul) -> bool:
+def _weights(work: Layer | Matmul) -> tuple[Weight, ...]:
+    """One for each GEMM. They have one format and dtype, but their FP8 blocks may differ."""
+    return (work.weight,) if isinstance(work, Matmul) else (gate_and_up(work.experts)[1].weight, work.experts.down)
+
+
+def _native_fp8(work: Layer | Matmul) -> bool:
     """Whether FP8 goes to the tensor cores as it is. Their sums of FP8 are too coarse for "high"."""
-    if weight.block is None or weight.block[1] % 32:
-        return False
+    for weight in _weights(work):
+        if weight.block is None or weight.block[1] % 32:
+            return False
     return work.precision == "fast" and (work.gpu or _INTERPRETER).capability >= 89
 
 

@@ -12,14 +12,14 @@ from .decode import decode_fp8, decode_mxfp4
 
 
 class Matrix(NamedTuple):
-    """A weight's rows from `first` on, as a kernel takes them."""
+    """A weight's rows from `first` on, as a kernel takes them. A tensor that is None has no strides."""
 
     data: Any
     strides: tuple[int, ...]
     scale: Any
-    scale_strides: tuple[int, ...] | None
+    scale_strides: tuple[int, ...]
     bias: Any
-    bias_strides: tuple[int, ...] | None
+    bias_strides: tuple[int, ...]
     first: int
 
 
@@ -40,7 +40,7 @@ def multiply(
     """One sum for each of `matrices`. `x` and `x_scale` point at the tokens' rows, which `live` masks."""
     MATRICES: tl.constexpr = FORM.matrices
     STAGES: tl.constexpr = TILE.stages
-    sums = ()
+    sums: tl.tuple = ()
     for _ in tl.static_range(MATRICES):
         sums += (tl.full([output.shape[0], TILE.tokens], 0.0, tl.float32),)
     order = _mxfp4_order(TILE) if FORM.format == "mxfp4" else tl.arange(0, TILE.depth)
@@ -51,7 +51,7 @@ def multiply(
         factor = None
         if x_scale is not None:
             factor = tl.load(x_scale + tl.cast(start // FORM.x_block, tl.int64) * x_scale_stride, live, 0.0)[None, :]
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(MATRICES):
             if FORM.format == "mxfp4":
                 weights = _load_mxfp4(matrices[i], expert, output, start, inputs, TILE)
@@ -134,7 +134,6 @@ def _load_mxfp4(
     ROWS: tl.constexpr = output.shape[0]
     GROUPS: tl.constexpr = TILE.depth // 32
     codes = _load(matrix, expert, output, start // 2, inputs // 32 * 16, TILE.depth // 2)
-
     scales = _load_mxfp4_scales(matrix, expert, output, start, inputs, GROUPS)
     values = decode_mxfp4(codes.reshape(ROWS, GROUPS, 16), scales[:, :, None])
     values = values.reshape(ROWS, GROUPS // 4, 4, 32 // TILE.run, TILE.run)

@@ -27,7 +27,7 @@ class Kind(NamedTuple):
 # Two warps keep MXFP4's 16 tokens off wgmma, where Triton waits for each fragment that comes from registers.
 KINDS = {
     "fp32": Kind(4, 4, (Tile(32, 64, 16, 4, 3),)),
-    "16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4))),
+    "16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 32, 8, 4))),
     "scaled 16-bit": Kind(2, 2, (Tile(16, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4))),
     "fp8": Kind(1, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 128, 4, 4))),
     "decoded fp8": Kind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 64, 4, 4))),
@@ -36,6 +36,8 @@ KINDS = {
 }
 # In place of the widest tile. On SM100 a thread holds whole rows of the sums, and so needs every token's scale.
 WIDEST = {
+    ("16-bit", 90): Tile(128, 256, 64, 8, 4),
+    ("16-bit", 100): Tile(128, 256, 64, 8, 4),
     ("mxfp4", 90): Tile(64, 128, 128, 4, 3, run=2),
     ("fp8", 100): Tile(32, 128, 128, 4, 4),
     ("decoded fp8", 100): Tile(32, 128, 64, 4, 4),
