@@ -28,8 +28,8 @@ class Workload(NamedTuple):
 
     @property
     def device_name(self) -> str:
-        gpu = gpu_of(self.device)
-        return gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
+        gpu, threads = gpu_of(self.device), torch.get_num_threads()
+        return gpu.name if gpu else f"CPU, {threads} thread{'s' * (threads > 1)}"
 
     def describe(self) -> str:
         experts = self.layer.experts
