@@ -65,3 +65,7 @@ class Gating(NamedTuple):
     choice_bias: torch.Tensor | None = None  # [E], added to the scores for the choice only
     expert_ids: torch.Tensor | None = None  # [T, K], the choice if it is given; an id out of range weighs 0
     expert_scale: torch.Tensor | None = None  # [E], multiplies the final weights
+
+
+def top_k_of(routing: Routing | Gating) -> int:
+    return routing.router.top_k if isinstance(routing, Gating) else routing.expert_ids.shape[1]

@@ -1,0 +1,47 @@
+"""The Gluon names that differ between Triton versions, and the PTX that Gluon has no name for."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+# The new name comes first: the old ones live on as stubs that raise.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+
+LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # one element for each lane of a lone warp
+
+
+@gluon.jit
+def run(PTX: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(PTX + " // $0", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def load_acquire(pointer: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [pointer], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor, size: gl.tensor, mask: gl.tensor) -> None:
+    """Starts `size` bytes from each pointer on their way into L2. Both are multiples of 16."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r,r",
+        [pointers, gl.cast(size, gl.int32), mask.to(gl.int32)],
+        gl.int32,
+        False,
+        1,
+    )
+
+
+@gluon.jit
+def opaque(value: gl.tensor) -> gl.tensor:
+    """The same int32, which LLVM cannot take apart and compute again inside a loop."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, True, 1)
+
+
+@gluon.jit
+def arrive_after_copies(barrier: gl.shared_memory_descriptor) -> None:
+    """Each thread arrives once its own `async_load`s have landed."""
+    async_copy.mbarrier_arrive(barrier, increment_count=False)

@@ -1,0 +1,198 @@
+"""The two projections for a few tokens. A program makes 16 outputs, and its warps share out the inputs."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...triton.activations import activate, activate_ungated
+from ..intrinsics import run
+from ..mxfp4 import STRIP
+from ..operands import Matrix
+from .products import (
+    BLOCK,
+    TOKENS,
+    along,
+    item_numbers,
+    load_inputs,
+    load_weights,
+    multiply,
+    operand_layout,
+    per_item,
+    prefetch_strip,
+    thread_numbers,
+    sums_layout,
+)
+from .roster import Roster, expert_of, row_of
+
+
+@gluon.jit
+def _load_bias(matrix: Matrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    at = expert.to(gl.int64) * matrix.bias_strides[0] + (matrix.first + output * matrix.step) * matrix.bias_strides[1]
+    return gl.load(matrix.bias + at, mask, 0.0).to(gl.float32)
+
+
+@gluon.jit(do_not_specialize=["T", "scale_row_stride", "scale_block_stride"])
+def hopper_streamed_up(
+    x: gl.tensor,
+    x_stride: gl.tensor,
+    x_scale: gl.tensor,
+    scale_row_stride: gl.tensor,
+    scale_block_stride: gl.tensor,
+    gate: Matrix,
+    up: Matrix,
+    roster: Roster,
+    between: gl.tensor,
+    factors: gl.tensor,
+    T: gl.tensor,
+    LAYER: gl.constexpr,
+    ITEMS: gl.constexpr,
+    RELEASE: gl.constexpr,
+    AHEAD: gl.constexpr,
+) -> None:
+    """Writes one expert's intermediate rows, and the route weight that goes with each."""
+    SUMS: gl.constexpr = sums_layout(gl.num_warps())
+    INPUTS: gl.constexpr = operand_layout(1, gl.num_warps(), up.data.dtype.element_ty)
+    RESULT: gl.constexpr = gl.SliceLayout(0, SUMS)
+    STRIPS: gl.constexpr = LAYER.intermediate // STRIP
+    BLOCKS: gl.constexpr = (LAYER.hidden + BLOCK - 1) // BLOCK
+    first_output = gl.program_id(0) % STRIPS * STRIP
+    output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
+    token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
+    item = item_numbers(ITEMS)
+    run("griddepcontrol.wait;")
+    if RELEASE == 0:
+        run("griddepcontrol.launch_dependents;")  # after the wait, so that the next kernel may read the roster early
+    entry = gl.load(roster.entries + 1 + gl.program_id(0) // STRIPS)
+    if entry == 0:
+        return
+
+    expert = expert_of(entry)
+    if AHEAD:
+        prefetch_strip(up, expert, first_output, thread_numbers() < STRIP, LAYER.hidden, AHEAD)
+        if LAYER.gated:
+            prefetch_strip(gate, expert, first_output, thread_numbers() // STRIP == 2, LAYER.hidden, AHEAD)
+    gate_sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
+    up_sums = gl.zeros_like(gate_sums)
+    if up.bias is not None:
+        up_bias = _load_bias(up, expert, output, True)
+    if LAYER.gated and gate.bias is not None:
+        gate_bias = _load_bias(gate, expert, output, True)
+    for first in range(0, BLOCKS, ITEMS):
+        block = first + item
+        live = block < BLOCKS
+        up_weights = load_weights(up, expert + 0 * item, first_output, block, live, LAYER.hidden)
+        if LAYER.gated:
+            gate_weights = load_weights(gate, expert + 0 * item, first_output, block, live, LAYER.hidden)
+        if RELEASE == 1 and first + ITEMS >= BLOCKS:
+            run("griddepcontrol.launch_dependents;")
+        column = along(TOKENS, 2, INPUTS)
+        inputs = load_inputs(x + column.to(gl.int64) * x_stride, per_item(live, INPUTS) & (column < T), block, LAYER.hidden)
+        scale = 1.0
+        if x_scale is not None:
+            at = along(TOKENS, 2, SUMS) * scale_row_stride + per_item(block, SUMS) * scale_block_stride
+            scale = gl.load(x_scale + at, per_item(live, SUMS) & (along(TOKENS, 2, SUMS) < T), 0.0)
+        up_sums += multiply(up_weights, inputs) * scale
+        if LAYER.gated:
+            gate_sums += multiply(gate_weights, inputs) * scale
+
+    if LAYER.gated:
+        gate_total, result = gl.reduce((gate_sums, up_sums), 0, _add_pairs)
+    else:
+        result = gl.sum(up_sums, 0)
+    if up.bias is not None:
+        result += up_bias
+    if LAYER.gated:
+        if gate.bias is not None:
+            gate_total += gate_bias
+        result = activate(gate_total, result, gl.constexpr(LAYER.activation), False)
+    else:
+        result = activate_ungated(result, gl.constexpr(LAYER.activation), False)
+    row, chose = row_of(entry, token)
+    gl.store(between + row * LAYER.intermediate + output, result, chose)
+
+    if first_output == 0:
+        weight = gl.zeros_like(row).to(gl.float32)
+        for slot in gl.static_range(gl.constexpr(LAYER.top_k)):  # given ids may name an expert twice
+            mine = gl.load(roster.bins + token * LAYER.top_k + slot, chose, -1) == expert
+            weight += gl.where(mine, gl.load(roster.weights + token * LAYER.top_k + slot, chose, 0.0).to(gl.float32), 0.0)
+        gl.store(factors + row, weight, chose)
+
+
+@gluon.jit
+def _add_pairs(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    return a + c, b + d
+
+
+@gluon.jit(do_not_specialize=["T", "status"])
+def hopper_streamed_down(
+    between: gl.tensor,
+    factors: gl.tensor,
+    down: Matrix,
+    roster: Roster,
+    addend: gl.tensor,
+    status: gl.tensor,
+    out: gl.tensor,
+    out_strides: gl.tuple,
+    T: gl.tensor,
+    LAYER: gl.constexpr,
+    ITEMS: gl.constexpr,
+    AHEAD: gl.constexpr,
+) -> None:
+    """Runs along the inputs of every expert on the roster as if they were one matrix, so nothing is left to combine."""
+    SUMS: gl.constexpr = sums_layout(gl.num_warps())
+    INPUTS: gl.constexpr = operand_layout(1, gl.num_warps(), down.data.dtype.element_ty)
+    RESULT: gl.constexpr = gl.SliceLayout(0, SUMS)
+    BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
+    first_output = gl.program_id(0) * STRIP
+    output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
+    token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
+    experts = gl.load(roster.entries)
+    if AHEAD:
+        thread = thread_numbers()
+        wanted = thread // STRIP < gl.minimum(experts, AHEAD)
+        expert = expert_of(gl.load(roster.entries + 1 + thread // STRIP, wanted, 0))
+        prefetch_strip(down, expert, first_output, wanted, LAYER.intermediate, 4096)
+    extra = _extras(down, roster, addend, status, output, token, T, LAYER)
+
+    run("griddepcontrol.wait;")
+    sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
+    for first in range(0, experts * BLOCKS, ITEMS):
+        item = first + item_numbers(ITEMS)
+        block, live = item % BLOCKS, item < experts * BLOCKS
+        entry = gl.load(roster.entries + 1 + item // BLOCKS, live, 0)
+        weights = load_weights(down, expert_of(entry), first_output, block, live, LAYER.intermediate)
+        row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
+        inputs = load_inputs(between + row * LAYER.intermediate, chose, block, LAYER.intermediate)
+        row, chose = row_of(per_item(entry, SUMS), along(TOKENS, 2, SUMS))
+        factor = gl.load(factors + row, chose, 0.0)
+        sums += gl.where(chose, multiply(weights, inputs) * factor, 0.0)
+    target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
+    gl.store(target, gl.sum(sums, 0) + extra, token < T)
+
+
+@gluon.jit
+def _extras(
+    down: Matrix,
+    roster: Roster,
+    addend: gl.tensor,
+    status: gl.tensor,
+    output: gl.tensor,
+    token: gl.tensor,
+    T: gl.tensor,
+    LAYER: gl.constexpr,
+) -> gl.tensor:
+    """What is added to the products: biases, the shared expert's result, and strict mode's NaN."""
+    extra = gl.zeros_like(output + token).to(gl.float32)
+    if down.bias is not None or status is not None:
+        for slot in gl.static_range(gl.constexpr(LAYER.top_k)):
+            expert = gl.load(roster.bins + token * LAYER.top_k + slot, token < T, LAYER.experts)
+            if down.bias is not None:
+                bias = _load_bias(down, expert, output, expert < LAYER.experts)
+                if LAYER.weigh_bias:
+                    bias *= gl.load(roster.weights + token * LAYER.top_k + slot, expert < LAYER.experts, 0.0)
+                extra += bias
+            if status is not None:
+                gl.store(status + 0 * token, 1, expert > LAYER.experts)
+                extra = gl.where(expert > LAYER.experts, float("nan"), extra)
+    if addend is not None:
+        extra += gl.load(addend + token * LAYER.hidden + output, token < T, 0.0).to(gl.float32)
+    return extra

@@ -1,0 +1,111 @@
+"""The path for all but the smallest batches: routes are sorted by expert, and multiplied in tiles by wgmma."""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental.gluon import language as gl
+
+from ....routing import top_k_of
+from ....weights import Rows, Weight, gate_and_up
+from ... import Layer, Matmul
+from ...triton.combine import combine
+from ...triton.quantize import BLOCK, quantize_rows
+from ...triton.sorting import route_and_plan
+from ...triton.unrouted import fill_unrouted
+from ..inputs import needs_copy, readable
+from ..operands import matrix_of
+from .kernel import run_phases
+from .records import Phase, Recipe, Routes
+
+_WEIGHT_AT = {"output": None, "intermediate": "result", "input": "product"}
+
+
+class _Input(NamedTuple):
+    rows: torch.Tensor
+    scale: torch.Tensor | None
+    terms: int
+
+
+def forward(layer: Layer) -> None:
+    experts, gpu = layer.experts, layer.gpu
+    assert gpu is not None
+    local, hidden, intermediate = experts.down.shape
+    x, terms = _first_input(layer, experts.down), _terms(layer, experts.down)
+    counters = x.rows.new_empty(1 + local, dtype=torch.int32)
+    routing, plan = route_and_plan(layer.routing, local, experts.placement, gpu, counters)
+    routes = plan.routes.shape[0]
+    scale = None if x.scale is None else x.scale.new_empty((routes, -(-intermediate // BLOCK)))
+    between = _Input(x.rows.new_empty((routes, terms * intermediate)), scale, terms)
+    parts = x.rows.new_empty((routes, hidden), dtype=_parts_dtype(layer))
+
+    (gate, up), down = gate_and_up(experts), Rows(experts.down)
+    weight_at, round_to_bf16 = _WEIGHT_AT[experts.weight_on], experts.rounding == "deepseek_v4"
+    exact = layer.precision == "high"
+    first = Recipe(x.terms, terms, experts.activation, gate is not None, exact, weight_at, round_to_bf16, gather=True)
+    phases = (
+        _phase(x, gate or up, up, intermediate, between.rows, scale, first),
+        _phase(between, down, down, hidden, parts, None, Recipe(terms, round_to_bf16=round_to_bf16)),
+    )
+    weights = routing.weights.contiguous() if weight_at else None
+    work = Routes(plan.offsets, plan.routes, weights, counters, 1, local, routes, plan.rows.shape[1])
+    run_phases(phases, (gate or up, up, down), work, gpu)
+    combine(parts, plan, routing, layer)
+
+
+def grouped_mm(matmul: Matmul) -> None:
+    weight, plan, rows = Rows(matmul.weight), matmul.plan, matmul.out.shape[0]
+    assert matmul.gpu is not None
+    experts, outputs, _ = matmul.weight.shape
+    counters = matmul.out.new_zeros(1, dtype=torch.int32)
+    x = _first_input(matmul, matmul.weight)
+    weight_at = None if matmul.route_weights is None else "result"
+    recipe = Recipe(x.terms, weight_at=weight_at, gather=plan is not None, scatter=plan is not None)
+    if plan is None:
+        work = Routes(matmul.ends, None, matmul.route_weights, counters, 0, experts, rows, 1)
+    else:
+        per_input_row = rows // matmul.x.shape[0]
+        work = Routes(plan.offsets, plan.routes, matmul.route_weights, counters, 1, experts, rows, per_input_row)
+    run_phases((_phase(x, weight, weight, outputs, matmul.out, None, recipe),), (weight, weight), work, matmul.gpu)
+    fill_unrouted(matmul)
+
+
+def scratch_bytes(layer: Layer) -> int:
+    experts, x = layer.experts, layer.x
+    local, hidden, intermediate = experts.down.shape
+
+    def row_bytes(values: int) -> int:
+        if experts.down.format == "fp8_block":
+            return _terms(layer, experts.down) * values + 4 * -(-values // BLOCK)
+        return 2 * values
+
+    quantized = experts.down.format == "fp8_block" and layer.x_scale is None
+    per_token = row_bytes(hidden) if quantized or needs_copy(x, experts.down) else 0
+    per_route = row_bytes(intermediate) + hidden * _parts_dtype(layer).itemsize + 20  # and the routing and the plan
+    counts = 4 * 2 * max(local, 16) * min(len(x) + 2, 130)
+    return len(x) * (per_token + top_k_of(layer.routing) * per_route) + counts + 8192
+
+
+def _terms(work: Layer | Matmul, weight: Weight) -> int:
+    """Two FP8 terms hold a value about as well as fp16 does, and still go through the FP8 tensor cores."""
+    return 2 if weight.format == "fp8_block" and work.precision == "high" else 1
+
+
+def _parts_dtype(layer: Layer) -> torch.dtype:
+    if layer.precision == "high":
+        return torch.float32
+    down = layer.experts.down
+    return down.data.dtype if down.format == "dense" else torch.bfloat16
+
+
+def _first_input(work: Layer | Matmul, weight: Weight) -> _Input:
+    if weight.format != "fp8_block" or work.x_scale is not None:
+        return _Input(*readable(work.x, work.x_scale, weight), 1)
+    terms = _terms(work, weight)
+    return _Input(*quantize_rows(work.x, terms, work.gpu), terms)
+
+
+def _phase(
+    x: _Input, low: Rows, high: Rows, outputs: int, out: torch.Tensor, out_scale: torch.Tensor | None, recipe: Recipe
+) -> Phase:
+    halves, inputs = (matrix_of(low), matrix_of(high)), low.weight.shape[2]
+    return Phase(x.rows, x.rows.stride(0), x.scale, *halves, inputs, outputs, out, out_scale, gl.constexpr(recipe))

@@ -1,0 +1,45 @@
+"""The tile loop for bf16 and fp16 weights."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
+
+from .pieces import SHARE, by_token, count_pieces, piece_tokens, zero_sums
+from .records import HALF, Ring, Tiling
+from .ring import await_full, hand_back, swizzled
+
+TILING = Tiling(widths=(32, 64, 96, 128, 160), step=64, stages=4)
+_BIASED = Tiling(widths=(32, 64, 96, 128), step=64, stages=4)  # the biases take the last of shared memory
+load_scales = None
+
+
+def tiling(terms: int, biased: bool) -> Tiling:
+    return _BIASED if biased else TILING
+
+
+@gluon.jit
+def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
+    weights = gl.allocate_shared_memory(DTYPE, [2 * TILING.stages, HALF, TILING.step], swizzled(DTYPE))
+    return weights, weights  # there are no scales, and a kernel's function cannot return None
+
+
+@gluon.jit
+def multiply(
+    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr, WIDTH: gl.constexpr, RUN: gl.constexpr
+) -> gl.tuple:
+    """One step's products stay in flight while the next step's are issued."""
+    PIECES: gl.constexpr = count_pieces(WIDTH)
+    sums = [warpgroup_mma_init(zero) for zero in zero_sums(WIDTH, 16) + zero_sums(WIDTH, 16)]
+    for k in range(steps):
+        stage = await_full(ring, step + k)
+        issued = ()
+        for i in gl.static_range(2 * PIECES):
+            weights = ring.weights.index(2 * stage + i // PIECES).slice(GROUP * SHARE, SHARE)
+            tokens = piece_tokens(ring, stage, WIDTH, i % PIECES, 0)
+            issued += (warpgroup_mma(weights, tokens.permute((1, 0)), sums[i], is_async=True),)
+        sums = issued
+        warpgroup_mma_wait(2 * PIECES, deps=sums)
+        hand_back(ring, step + k - 1, k > 0)
+    done = warpgroup_mma_wait(0, deps=sums)
+    hand_back(ring, step + steps - 1, True)
+    return by_token(done, RUN)

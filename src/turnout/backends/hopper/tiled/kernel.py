@@ -1,0 +1,123 @@
+"""One persistent kernel for a layer's two GEMMs, or for a single grouped one.
+
+Each block has five roles: a scheduler, a loader of weights, a loader of tokens, and two multipliers.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ....device import Gpu
+from ....formats.mxfp4 import packed
+from ....weights import Rows
+from ...triton.launch import launch
+from ..intrinsics import run
+from . import dense, fp8_block, mxfp4
+from .loaders import load_tokens, load_weights
+from .mailbox import PLAIN, allocate_mailbox
+from .multiplier import multiply_tiles
+from .records import CHUNK, HALF, Phase, Routes, Tiling, count
+from .ring import allocate_ring
+from .scheduler import schedule
+
+LOOPS: dict[str, Any] = {"dense": dense, "fp8_block": fp8_block, "mxfp4_packed": mxfp4}
+
+
+@gluon.jit(do_not_specialize=["lead", "experts", "rows", "per_input_row", "scale_row_stride", "scale_block_stride"])
+def hopper_tiled_gemm(
+    low: gl.base_value,
+    high: gl.base_value,
+    down: gl.base_value,
+    phases: gl.tuple,
+    arrays: gl.tuple,
+    lead: gl.tensor,
+    experts: gl.tensor,
+    rows: gl.tensor,
+    per_input_row: gl.tensor,
+    scale_row_stride: gl.tensor,
+    scale_block_stride: gl.tensor,
+    ALLOCATE: gl.constexpr,
+    LOAD_SCALES: gl.constexpr,
+    MULTIPLY: gl.constexpr,
+    TILING: gl.constexpr,
+) -> None:
+    """Descriptors, and numbers that must not cause a new compilation, only work as arguments of their own."""
+    _run_roles(
+        phases,
+        ((low, high), (down, down)),
+        ((scale_row_stride, scale_block_stride), (gl.cdiv(phases[0].outputs, HALF), 1)),
+        Routes(*arrays, lead, experts, rows, per_input_row),
+        ALLOCATE,
+        LOAD_SCALES,
+        MULTIPLY,
+        TILING,
+    )
+
+
+@gluon.jit
+def _run_roles(
+    phases: gl.tuple,
+    descriptors: gl.tuple,
+    scale_strides: gl.tuple,
+    work: Routes,
+    ALLOCATE: gl.constexpr,
+    LOAD_SCALES: gl.constexpr,
+    MULTIPLY: gl.constexpr,
+    TILING: gl.constexpr,
+) -> None:
+    DTYPE: gl.constexpr = phases[0].x.dtype.element_ty
+    weights, weight_scales = ALLOCATE(DTYPE, TILING)
+    ring = allocate_ring(weights, weight_scales, DTYPE, phases[count(phases.type) - 1].recipe.terms_in, TILING)
+    mail = allocate_mailbox(TILING.widths[-1] // CHUNK)
+    peaks = gl.allocate_shared_memory(gl.float32, [2, HALF], PLAIN)
+    run("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order: combine reads the plan early
+    gl.warp_specialize(
+        [
+            (multiply_tiles, (mail, ring, phases, work, peaks, MULTIPLY, TILING, gl.constexpr(0))),
+            (multiply_tiles, (mail, ring, phases, work, peaks, MULTIPLY, TILING, gl.constexpr(1))),
+            (load_tokens, (mail, ring, phases, scale_strides, work, TILING)),
+            (load_weights, (mail, ring, phases, descriptors, LOAD_SCALES, TILING)),
+            (schedule, (mail, phases, work, TILING)),
+        ],
+        [4, 2, 1, 1],
+        [232, 40, 40, 40],
+    )
+
+
+def run_phases(
+    phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Routes, gpu: Gpu
+) -> None:
+    """`matrices` are the first phase's low and high halves, then the second phase's weight if there is one."""
+    loop, x_scale = LOOPS[matrices[0].weight.format], phases[0].x_scale
+    tiling = loop.tiling(phases[-1].recipe.value.terms_in, any([rows.weight.bias is not None for rows in matrices]))
+    outputs = phases[0].outputs, phases[0].outputs, phases[-1].outputs
+    descriptors = [_describe(rows, each, tiling) for rows, each in zip(matrices, outputs, strict=False)]
+    launch(
+        hopper_tiled_gemm,
+        gpu.multiprocessors,
+        *(descriptors if len(descriptors) == 3 else (*descriptors, None)),
+        phases,
+        tuple(work[:4]),
+        *work[4:],
+        *((0, 0) if x_scale is None else x_scale.stride()),
+        *(loop.allocate, loop.load_scales, loop.multiply, tiling),
+        num_warps=4,
+        maxnreg=168,
+        launch_pdl=True,
+    )
+
+
+def _describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
+    """A box is one half of a tile, one step deep."""
+    data, (experts, _, inputs) = rows.weight.data, rows.weight.shape
+    if rows.weight.format == "mxfp4_packed":
+        words = 2 * tiling.step
+        shape, box = [experts, outputs // packed.STRIP, 2 * inputs], [1, HALF.value // packed.STRIP, words]
+        layout, first = gl.NVMMASharedLayout(0, 32, rank=3), rows.first // packed.STRIP
+    else:
+        shape, box = [experts, outputs, inputs], [1, HALF.value, tiling.step]
+        layout, first = gl.NVMMASharedLayout(128, 8 * data.itemsize, rank=3), rows.first
+    strides = [data.stride(0), data.stride(1) * rows.step, 1]
+    return TensorDescriptor(data[:, first:] if first else data, shape, strides, box, layout)

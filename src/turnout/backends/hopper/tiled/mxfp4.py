@@ -1,0 +1,78 @@
+"""The tile loop for packed MXFP4 weights, which wgmma reads from the registers that they are decoded in."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ..intrinsics import async_load
+from ..mxfp4 import GRANULE, STRIP, decode
+from ..operands import Matrix
+from .pieces import SHARE, by_token, count_pieces, piece_tokens, zero_sums
+from .records import HALF, Phase, Ring, Tiling
+from .ring import await_full, hand_back
+
+STRIPS = gl.constexpr(HALF // STRIP)
+_ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+_WORDS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0]))  # a strip for each warp
+
+TILING = Tiling(widths=(16, 32, 64, 96, 128), step=128, stages=4)
+
+
+def tiling(terms: int, biased: bool) -> Tiling:
+    return TILING
+
+
+@gluon.jit
+def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
+    ROWS: gl.constexpr = 8 * TILING.step // GRANULE
+    return (
+        gl.allocate_shared_memory(gl.int32, [2 * TILING.stages, STRIPS, ROWS, 16], _ROW_MAJOR),
+        gl.allocate_shared_memory(gl.int32, [TILING.stages, 2 * STRIPS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
+    )
+
+
+@gluon.jit
+def load_scales(
+    target: gl.shared_memory_descriptor, phase: Phase, expert: gl.tensor, columns: gl.tuple, k: gl.tensor
+) -> None:
+    WORDS: gl.constexpr = target.shape[1]
+    COPY: gl.constexpr = gl.BlockedLayout([1, 4], [128 // WORDS, WORDS // 4], [1, 1], [1, 0])
+    strip = gl.arange(0, STRIPS, gl.SliceLayout(1, COPY))[:, None]
+    word = k * WORDS + gl.arange(0, WORDS, gl.SliceLayout(0, COPY))[None, :]
+    for i in gl.static_range(2):
+        column = columns[i] + strip * STRIP
+        row = _strip_scales(phase.high if i else phase.low, expert, column)
+        inside = (column < phase.outputs) & (word < phase.inputs // GRANULE * 8)
+        async_load(target.slice(i * STRIPS, STRIPS), row.to(gl.pointer_type(gl.int32)) + word, inside)
+
+
+@gluon.jit
+def _strip_scales(half: Matrix, expert: gl.tensor, column: gl.tensor) -> gl.tensor:
+    return half.scale + expert.to(gl.int64) * half.scale_strides[0] + (half.first + column) // STRIP * half.scale_strides[1]
+
+
+@gluon.jit
+def multiply(
+    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr, WIDTH: gl.constexpr, RUN: gl.constexpr
+) -> gl.tuple:
+    """Each decode overlaps the products before it. None is in flight between steps, or ptxas serialises them all."""
+    PIECES: gl.constexpr = count_pieces(WIDTH)
+    GRANULES: gl.constexpr = ring.weights.shape[2] // 8
+    sums = zero_sums(WIDTH, 16) + zero_sums(WIDTH, 16)
+    for k in range(steps):
+        stage = await_full(ring, step + k)
+        issued, fragments = sums, ()
+        for granule in gl.static_range(GRANULES):
+            before, issued = issued, ()
+            for half in gl.static_range(2):
+                words = ring.weights.index(2 * stage + half).slice(GROUP * 4, 4).slice(8 * granule, 8, 1)
+                scales = ring.weight_scales.index(stage).slice(half * STRIPS + GROUP * 4, 4).slice(8 * granule, 8, 1)
+                weights = decode(words.load(_WORDS), scales.load(gl.SliceLayout(2, _WORDS))[:, :, None]).reshape(SHARE, GRANULE)
+                for i in gl.static_range(PIECES):
+                    operand = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[i].type.layout, 2), assert_trivial=True)
+                    tokens = piece_tokens(ring, stage, WIDTH, i, 0).slice(granule * GRANULE, GRANULE, 1)
+                    issued += (warpgroup_mma(operand, tokens.permute((1, 0)), before[half * PIECES + i], is_async=True),)
+                    fragments += (operand,)
+        sums = warpgroup_mma_wait(0, deps=issued + fragments)[: 2 * PIECES]
+        hand_back(ring, step + k, True)
+    return by_token(sums, RUN)
