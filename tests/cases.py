@@ -1,4 +1,4 @@
-"""The layers that every backend is tested on. A Hopper variant is slow to compile, so each combines several features."""
+"""The layers that every backend is tested on. Hopper kernels are slow to compile, so each combines features."""
 
 from dataclasses import dataclass, field, replace
 
@@ -51,11 +51,11 @@ CASES = [
          experts={"weight_on": "input", "layout": "pair"}),
     Case("bf16-qwen2-map", router=Router(5), placement="map", shared={"size": 64}, inputs=("shared_scale",),
          options={"out_dtype": FP32}),
-    Case("bf16-clamp_after-invariant", experts={"activation": Activation(limit=1.0, clamp="after")},
-         options={"batch_invariant": True}, inputs=("expert_ids",)),
+    Case("bf16-clamp_after-invariant-208", sizes=(4, 208, 80), options={"batch_invariant": True},
+         experts={"activation": Activation(limit=1.0, clamp="after")}, inputs=("expert_ids",)),
     Case("bf16-odd-input_major-fp8_x", sizes=(3, 200, 72), input_major=True, inputs=("x_scale",),
          experts={"bias": True, "weight_on": "input"}, declined_by=("hopper",)),
-    Case("fp32", dtype=FP32, sizes=(4, 72, 40), declined_by=("hopper", "triton")),
+    Case("fp32", dtype=FP32, sizes=(4, 72, 40), declined_by=("hopper",)),
 
     Case("fp8", "fp8_block"),
     Case("fp8-flashinfer", "fp8_block", sizes=(6, 384, 256), router=DEEPSEEK_V3, placement="range",
@@ -70,6 +70,7 @@ CASES = [
          experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
     Case("fp8-ungated-1856-input", "fp8_block", sizes=(3, 128, 1856),
          experts={"layout": "up", "activation": "relu2", "weight_on": "input"}),
+    Case("fp8-pair-144", "fp8_block", sizes=(3, 144, 80), experts={"layout": "pair"}),
     Case("fp8-small_blocks", "fp8_block", sizes=(3, 160, 96), experts={"block": (32, 64)}, declined_by=("hopper",)),
 
     Case("mxfp4", "mxfp4"),
@@ -81,9 +82,10 @@ CASES = [
          options={"precision": "high"}),
     Case("mxfp4-input_major-704", "mxfp4", sizes=(4, 192, 704), input_major=True, placement="range", router=Router(6),
          experts={"layout": "up_gate"}),
-    Case("mxfp4-fp16-ungated-1856", "mxfp4", FP16, sizes=(3, 128, 1856),
+    Case("mxfp4-fp16", "mxfp4", FP16, sizes=(3, 128, 64), experts={"bias": True}, declined_by=("hopper",)),
+    Case("mxfp4-ungated-1856-fp8_x", "mxfp4", sizes=(3, 128, 1856), inputs=("x_scale",),
          experts={"layout": "up", "activation": "gelu_tanh", "weight_on": "input"}),
-    Case("mxfp4-160-fp8_x", "mxfp4", sizes=(3, 160, 96), inputs=("x_scale",)),
+    Case("mxfp4-160", "mxfp4", sizes=(3, 160, 96)),
 ]
 GPU_CASES = [
     Case("mxfp4-v4.1_flash_draft", "mxfp4", sizes=(128, 5120, 2304), router=DEEPSEEK_V4, gain=6,
@@ -97,9 +99,11 @@ for table in (CASES, GPU_CASES):
 FORMATS = ("dense", "fp8_block", "mxfp4")
 
 
-def token_counts(device):
-    """The interpreter takes milliseconds for each step of a tile, so it gets few."""
-    return (1, 2, 3, 5, 8, 17, 45, 130, 333, 900) if device.type == "cuda" else (1, 21)
+def token_counts(case, backend, device):
+    """The interpreter takes many milliseconds for each step of a tile, so it gets few."""
+    if device.type == "cuda" and backend != "torch":
+        return 1, 2, 3, 5, 8, 17, 45, 130, 333, 900
+    return (1, 21) if backend == "torch" or max(case.sizes) <= 256 else (2,)
 
 
 def plain(format, backend):

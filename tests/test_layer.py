@@ -23,7 +23,7 @@ def test_matches_the_oracle(case, backend, device, subtests):
         with pytest.raises(ValueError, match=f"backend: .* '{backend}', which cannot"):
             problem.run()
         return
-    for tokens in token_counts(device) if backend != "torch" else (1, 21):
+    for tokens in token_counts(case, backend, device):
         with subtests.test(tokens=tokens):
             problem.draw(tokens)
             actual = problem.run()

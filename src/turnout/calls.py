@@ -90,7 +90,7 @@ def inputs(call: Call) -> list[torch.Tensor]:
     elif isinstance(call, RouteCall):
         found = [*_of_routing(call.gating)]
     else:
-        found = [call.expert_ids, call.placement and call.placement.map]
+        found = [call.expert_ids, None if call.placement is None else call.placement.map]
     return [tensor for tensor in found if tensor is not None]
 
 

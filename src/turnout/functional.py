@@ -63,7 +63,7 @@ def apply_experts(
     """Each token's weighted sum over its experts, [T, H]. An id that is not held here adds nothing.
 
     Args:
-        x: [T, H] in bf16 or fp16 (that of dense weights), or in FP8 E4M3. The PyTorch backend also takes fp32.
+        x: [T, H] in bf16, fp16 or fp32 (with dense weights, their dtype), or in FP8 E4M3.
         x_scale: for FP8 `x`, fp32 [T, ceil(H / 128)], which multiplies.
         shared_scale: [T], each token's route weight for the shared expert; 1 unless given.
         out: where to write the result. It may not overlap an input.

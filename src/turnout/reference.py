@@ -1,4 +1,4 @@
-"""The oracle: the layer as mathematics, in fp64 on the dequantised weights. It shares no code with a backend.
+"""The oracle: the layer as mathematics, in fp64 on the dequantised weights. It uses no backend.
 
 Each function takes the arguments of its namesake in `turnout` that bear on the exact result, and does not check them.
 """

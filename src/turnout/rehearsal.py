@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import checks, functional
-from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall
+from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
 from .errors import bad_value
 from .routing import Gating, Routing
 from .schedule import Plan
@@ -37,6 +37,8 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     kind, check = _OPERATIONS[operation]
     call = kind(*(given[name] for name in kind._fields))
     check(call)
+    if not inputs(call)[0].is_meta and isinstance(call, LayerCall | MatmulCall):
+        checks.check_overlap(call)
     return call
 
 

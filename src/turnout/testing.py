@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .errors import bad_value, check_choice
-from .formats.fp8_block import FP8, check_block
+from .formats.fp8_block import FP8, LARGEST, check_block
 from .formats.mxfp4.checkpoint import GROUP
 from .weights import Experts, Weight
 
@@ -126,11 +126,12 @@ def _fp8_blocks(
     shape: tuple[int, int, int], block: tuple[int, int], size: float, device: Device, generator: torch.Generator | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     experts, outputs, inputs = shape
-    spread = 64.0  # the largest code is 7 deviations away
+    spread = 64.0
     codes = torch.empty(shape, dtype=FP8, device=device)
     if not codes.is_meta:
         for matrix in codes:
-            matrix.copy_(torch.empty(outputs, inputs, device=device).normal_(0, spread, generator=generator))
+            values = torch.empty(outputs, inputs, device=device).normal_(0, spread, generator=generator)
+            matrix.copy_(values.clamp_(-LARGEST, LARGEST))
     scale = torch.empty(experts, -(-outputs // block[0]), -(-inputs // block[1]), device=device)
     return codes, scale.uniform_(0.4 * size / spread, 1.5 * size / spread, generator=generator)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...routing import Gating, Routing
+from ...routing import Gating, Routing, top_k_of
 from ...weights import Experts, Rows, Weight, gate_and_up
 from .. import Layer
 from .activations import activate
@@ -37,9 +37,8 @@ def forward(layer: Layer) -> None:
 
 
 def scratch_bytes(layer: Layer) -> int:
-    experts, routing = layer.experts, layer.routing
+    experts, top_k = layer.experts, top_k_of(layer.routing)
     hidden, intermediate = experts.hidden_size, experts.intermediate_size
-    top_k = routing.router.top_k if isinstance(routing, Gating) else routing.expert_ids.shape[1]
     # In fp32 words. At worst one expert has every route, and decoding its weights takes several copies of them.
     per_route = 5 * hidden + 8 * intermediate + 32
     per_token = top_k * per_route + 3 * hidden + 16 * experts.total_experts

@@ -1,0 +1,88 @@
+"""CUDA graphs, streams and devices."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import FORMATS, Problem, plain
+
+import turnout
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unpoisoned")]
+
+
+@pytest.fixture(params=FORMATS)
+def problem(request, kernel_backend, device):
+    return Problem(plain(request.param, kernel_backend), device, kernel_backend)
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 333])
+def test_a_graph_follows_its_inputs_and_owns_its_memory(problem, tokens):
+    problem.draw(tokens)
+    x, logits, graph = problem.x, problem.logits, torch.cuda.CUDAGraph()
+    turnout.warmup(turnout.moe, *problem.args, **problem.options, max_tokens=tokens, progress=False)
+    with torch.cuda.graph(graph):
+        out = problem.run()
+
+    problem.draw(900)
+    problem.run()
+    canary = torch.ones(2**22, device=x.device)
+    for first in range(0, 500, 50):
+        problem.draw(900)
+        problem.x, problem.logits = (new[first : first + tokens].clone() for new in (problem.x, problem.logits))
+        x.copy_(problem.x)
+        logits.copy_(problem.logits)
+        graph.replay()
+        assert torch.equal(out, problem.run())
+    problem.check(out)
+    assert canary.eq(1).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 333])
+def test_two_streams_give_the_same_bits_every_time(problem, tokens):
+    problem.draw(tokens)
+    batches = [(problem.x, problem.logits), (-problem.x, -problem.logits)]
+    expected = [turnout.moe(*batch, *problem.args[2:], **problem.options) for batch in batches]
+    problem.check(expected[0])
+
+    streams, results = [torch.cuda.Stream() for _ in batches], []
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # lets work queue up, so that the streams do overlap
+    for _ in range(50):
+        for stream, batch, right in zip(streams, batches, expected, strict=True):
+            with torch.cuda.stream(stream):
+                results.append((turnout.moe(*batch, *problem.args[2:], **problem.options), right))
+    torch.cuda.synchronize()
+    assert all(torch.equal(*pair) for pair in results)
+
+
+@pytest.mark.parametrize("tokens", [1, 45])
+def test_the_host_never_waits(tokens, kernel_backend, device):
+    case = replace(plain("dense", kernel_backend), shared={"size": 64}, placement="map")
+    problem = Problem(case, device, kernel_backend, tokens)
+    status = torch.zeros(1, dtype=torch.int32, device=device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = problem.run(status=status, max_scratch_bytes=2**30)
+        routing = turnout.route(problem.logits, problem.router)
+        plan = turnout.plan(routing.expert_ids, 6, placement=problem.experts.placement)
+        turnout.grouped_mm(problem.x, problem.experts.gate_up, plan, backend=kernel_backend)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    problem.check(actual)
+
+
+def test_torch_compile_with_cuda_graphs(device):
+    problem = Problem(plain("dense", None), device, tokens=8)
+    compiled = torch.compile(lambda x, logits: turnout.moe(x, logits, *problem.args[2:]), mode="reduce-overhead")
+    for _ in range(4):
+        problem.x = problem.x.roll(1, 1)
+        assert torch.equal(compiled(problem.x, problem.logits), problem.run())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_work_goes_to_the_device_of_the_tensors():
+    problem = Problem(plain("dense", None), torch.device("cuda", 1))
+    problem.check(problem.run())
+    assert torch.cuda.current_device() == 0
