@@ -45,6 +45,7 @@ def multiply(
         sums += (tl.full([output.shape[0], TILE.tokens], 0.0, tl.float32),)
     order = _mxfp4_order(TILE) if FORM.format == "mxfp4" else tl.arange(0, TILE.depth)
 
+    tl.assume(inputs > 0)  # a path around the loop makes ptxas serialise wgmma
     for start in tl.range(0, inputs, TILE.depth, num_stages=STAGES):  # stated here, it holds for the scales too
         column = (start + order)[:, None]
         tokens = tl.load(x[None, :] + column.to(tl.int64) * x_stride, live[None, :] & (column < inputs), 0.0)
