@@ -84,7 +84,7 @@ CASES = [
          experts={"layout": "up_gate"}),
     Case("mxfp4-fp16", "mxfp4", FP16, sizes=(3, 128, 64), experts={"bias": True}, declined_by=("hopper",)),
     Case("mxfp4-ungated-1856-fp8_x", "mxfp4", sizes=(3, 128, 1856), inputs=("x_scale",),
-         experts={"layout": "up", "activation": "gelu_tanh", "weight_on": "input"}),
+         experts={"layout": "up", "activation": "gelu_tanh", "weight_on": "input"}, declined_by=("hopper",)),
     Case("mxfp4-160", "mxfp4", sizes=(3, 160, 96)),
 ]
 GPU_CASES = [

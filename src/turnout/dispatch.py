@@ -1,7 +1,9 @@
 """Turns a checked call into work for backends: the shared expert, chunks of tokens, and batches with no tokens."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -40,7 +42,7 @@ def grouped_mm(call: MatmulCall, gpu: Gpu | None) -> torch.Tensor:
     ends = None if call.ends is None else call.ends.contiguous()
     weights = None if call.route_weights is None else call.route_weights.contiguous().view(-1)
     matmul = Matmul(call.x, call.x_scale, call.weight, routes, ends, weights, out, gpu, call.precision, call.status)
-    backend(choose(matmul, call.backend)).grouped_mm(matmul)
+    _start(_choose_and_multiply, matmul, call.backend)
     return out
 
 
@@ -48,14 +50,19 @@ def route(call: RouteCall, gpu: Gpu | None) -> Routing:
     logits, top_k = call.gating.logits, call.gating.router.top_k
     if logits.shape[0] == 0:
         return Routing(logits.new_empty(0, top_k, dtype=torch.int32), logits.new_empty(0, top_k, dtype=torch.float32))
-    return sorter(call.backend, gpu).route(call.gating, gpu)
+    return _sort(sorter(call.backend, gpu), "route", call.gating, gpu)
 
 
 def plan(call: PlanCall, gpu: Gpu | None) -> Plan:
     ids = call.expert_ids
     if ids.shape[0] == 0:
         return Plan(*(ids.new_zeros(shape, dtype=torch.int32) for shape in (call.num_experts + 1, 0, ids.shape)))
-    return sorter(call.backend, gpu).plan(ids, call.num_experts, call.placement, gpu)
+    return _sort(sorter(call.backend, gpu), "plan", ids, call.num_experts, call.placement, gpu)
+
+
+def _sort(kernels: ModuleType, name: str, *args: Any) -> Any:
+    run = getattr(kernels, name)
+    return kernels.replay(run, *args) if hasattr(kernels, "replay") else run(*args)
 
 
 def routed_layer(call: LayerCall, out: torch.Tensor, gpu: Gpu | None) -> Layer:
@@ -85,7 +92,7 @@ def shared_backend(call: LayerCall) -> str | None:
 
 def _forward(call: LayerCall, routed: Layer, shared_scale: torch.Tensor | None) -> None:
     if routed.experts.shared is None:
-        backend(choose(routed, call.backend)).forward(routed)
+        _start(_choose_and_forward, routed, call.backend)
         return
     shared, routed = with_shared(routed, shared_scale, routed.x.device)
     first, second = choose(shared, shared_backend(call)), choose(routed, call.backend)
@@ -93,8 +100,23 @@ def _forward(call: LayerCall, routed: Layer, shared_scale: torch.Tensor | None) 
     shared.routing.expert_ids.zero_()
     if shared_scale is None:
         shared.routing.weights.fill_(1)
-    backend(first).forward(shared)
-    backend(second).forward(routed)
+    _start(_choose_and_forward, shared, first)
+    _start(_choose_and_forward, routed, second)
+
+
+def _choose_and_forward(work: Layer, wanted: str | None) -> None:
+    backend(choose(work, wanted)).forward(work)
+
+
+def _choose_and_multiply(work: Matmul, wanted: str | None) -> None:
+    backend(choose(work, wanted)).grouped_mm(work)
+
+
+def _start(run: Callable[[Any, str | None], None], work: Layer | Matmul, wanted: str | None) -> None:
+    if work.gpu is None or wanted == "torch":
+        run(work, wanted)
+    else:
+        backend("triton").replay(run, work, wanted)
 
 
 def scratch_bytes(call: LayerCall, routed: Layer) -> int:

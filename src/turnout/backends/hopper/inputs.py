@@ -55,9 +55,17 @@ def readable(
     """`x` and `x_scale`, copied only if they must be."""
     if not needs_copy(x, weight):
         return x, x_scale
-    out = x.new_empty(x.shape, dtype=wanted_dtype(x, weight))
-    applied, kept = (None, x_scale) if out.dtype == x.dtype else (x_scale, None)
-    rows, size = x.shape
-    strides = (0, 0) if applied is None else applied.stride()
-    launch(hopper_copy_rows, rows * -(-size // _COLUMNS), x, x.stride(), applied, *strides, out, size, _COLUMNS)
-    return out, kept
+    dtype = wanted_dtype(x, weight)
+    return (_copy(x, None, dtype), x_scale) if dtype == x.dtype else (_copy(x, x_scale, dtype), None)
+
+
+def contiguous(matrix: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own would not be replayed."""
+    return matrix if matrix.is_contiguous() else _copy(matrix, None, matrix.dtype)
+
+
+def _copy(x: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    out, (rows, size) = x.new_empty(x.shape, dtype=dtype), x.shape
+    strides = (0, 0) if scale is None else scale.stride()
+    launch(hopper_copy_rows, rows * -(-size // _COLUMNS), x, x.stride(), scale, *strides, out, size, _COLUMNS)
+    return out

@@ -23,19 +23,6 @@ def load_acquire(pointer: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor, size: gl.tensor, mask: gl.tensor) -> None:
-    """Starts `size` bytes from each pointer on their way into L2. Both are multiples of 16."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-        "=r,l,r,r",
-        [pointers, gl.cast(size, gl.int32), mask.to(gl.int32)],
-        gl.int32,
-        False,
-        1,
-    )
-
-
-@gluon.jit
 def opaque(value: gl.tensor) -> gl.tensor:
     """The same int32, which LLVM cannot take apart and compute again inside a loop."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, True, 1)

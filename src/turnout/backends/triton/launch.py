@@ -33,6 +33,10 @@ def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
         recording.append(Launch(kernel, programs, args, options))
 
 
+def is_recording() -> bool:
+    return _recording.get() is not None
+
+
 @contextmanager
 def record() -> Iterator[list[Launch]]:
     """Inside, launches are listed instead of run, so the tensors may be on any device, "meta" included."""

@@ -30,6 +30,7 @@ def quantize_blocks(
     TERMS: tl.constexpr,
     BLOCKS: tl.constexpr,
     PDL: tl.constexpr,
+    BESIDE_SORT: tl.constexpr,
 ) -> None:
     PER_ROW: tl.constexpr = (HIDDEN + 127) // 128
     release_next(PDL)
@@ -37,7 +38,8 @@ def quantize_blocks(
     token = (block // PER_ROW).to(tl.int64)[:, None]
     column = (block % PER_ROW * 128).to(tl.int64)[:, None] + tl.arange(0, 128)[None, :]
     inside = (token < tokens) & (column < HIDDEN)
-    await_previous(PDL)
+    if not BESIDE_SORT:
+        await_previous(PDL)
 
     values = tl.load(x + token * strides[0] + column * strides[1], inside, 0.0).to(tl.float32)
     scale = scale_for(tl.max(tl.abs(values), 1, keep_dims=True))
@@ -47,16 +49,28 @@ def quantize_blocks(
         rounded = values.to(tl.float8e4nv)
         tl.store(codes + (token * TERMS + term) * HIDDEN + column, rounded, inside)
         values -= rounded.to(tl.float32)
+    if BESIDE_SORT and tl.program_id(0) == tl.num_programs(0) - 1:
+        await_previous(PDL)  # so that this kernel ends after the sort
+
+
+def empty_rows(x: torch.Tensor, terms: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes [T, terms, H] and scales [T, ceil(H / 128)]. A second term holds what the first left, at the same scale."""
+    tokens, hidden = x.shape
+    return x.new_empty((tokens, terms, hidden), dtype=FP8), x.new_empty((tokens, -(-hidden // BLOCK)), dtype=torch.float32)
+
+
+def quantize_into(
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, gpu: Gpu | None, *, beside_sort: bool = False
+) -> None:
+    """To run beside the sort launched just before, the results must be older than it, or they may reuse its scratch."""
+    tokens, terms, hidden = codes.shape
+    pdl = chained(gpu)
+    programs = -(-scales.numel() // _BLOCKS_PER_PROGRAM)
+    constants = hidden, terms, _BLOCKS_PER_PROGRAM, pdl, beside_sort
+    launch(quantize_blocks, programs, x, x.stride(), codes, scales, tokens, *constants, num_warps=4, launch_pdl=pdl)
 
 
 def quantize_rows(x: torch.Tensor, terms: int, gpu: Gpu | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes [T, terms, H] and scales [T, ceil(H / 128)]. A second term holds what the first left, at the same scale."""
-    tokens, hidden = x.shape
-    per_row = -(-hidden // BLOCK)
-    codes = x.new_empty((tokens, terms, hidden), dtype=FP8)
-    scales = x.new_empty((tokens, per_row), dtype=torch.float32)
-    pdl = chained(gpu)
-    programs = -(-tokens * per_row // _BLOCKS_PER_PROGRAM)
-    constants = hidden, terms, _BLOCKS_PER_PROGRAM, pdl
-    launch(quantize_blocks, programs, x, x.stride(), codes, scales, tokens, *constants, num_warps=4, launch_pdl=pdl)
+    codes, scales = empty_rows(x, terms)
+    quantize_into(x, codes, scales, gpu)
     return codes, scales

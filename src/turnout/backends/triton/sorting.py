@@ -5,6 +5,8 @@ Each route falls in a bin: its local expert, then one bin for experts held elsew
 A few routes are sorted in one launch: every program sees them all, and a route's row is the number that precede it.
 More take a counting sort in two. `count_routes` numbers the routes of each bin within a block, and leaves the block's
 counts. `place_routes` adds up the counts, and so learns where the block's part of each bin starts.
+
+A sort releases the next kernel only once whatever came before the sort is complete, so that kernel may run beside it.
 """
 
 from dataclasses import dataclass
@@ -96,7 +98,7 @@ def count_positive(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _bins_of(ids: tl.tensor, live: tl.tensor, source: Source, offset: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+def bins_of(ids: tl.tensor, live: tl.tensor, source: Source, offset: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     valid = live & (ids >= 0) & (ids < SIZES.total)
     local = ids.to(tl.int32) - offset
     if source.expert_map is not None:
@@ -109,7 +111,7 @@ def _bins_of(ids: tl.tensor, live: tl.tensor, source: Source, offset: tl.tensor,
 def load_bins(source: Source, route: tl.tensor, end: tl.tensor, offset: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     """Routes from `end` on count as invalid."""
     ids = tl.load(address(source.ids, route // SIZES.top_k, route % SIZES.top_k), route < end, 0)
-    return _bins_of(ids, route < end, source, offset, SIZES)
+    return bins_of(ids, route < end, source, offset, SIZES)
 
 
 @triton.jit
@@ -133,14 +135,14 @@ def sort_few_routes(
     PDL: tl.constexpr,
 ) -> None:
     """A query asks how many routes precede a key. There is one for each route, and then one for each offset."""
-    release_next(PDL)
     await_previous(PDL)
+    release_next(PDL)
     K: tl.constexpr = SIZES.top_k
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     if ROUTER is not None:
         token, slot = tl.arange(0, TILE // width(K)), tl.arange(0, width(K))[None, :]
         ids = route_tokens(gate, token, T, SIZES.total, ROUTER)  # every program stores the same ids and weights
-        bins = _bins_of(ids, (token[:, None] < T) & (slot < K), source, offset, SIZES).reshape(TILE)
+        bins = bins_of(ids, (token[:, None] < T) & (slot < K), source, offset, SIZES).reshape(TILE)
         place = query // K * width(K) + query % K
     else:
         bins = load_bins(source, tl.arange(0, TILE), T * K, offset, SIZES)
@@ -207,8 +209,8 @@ def count_routes(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    release_next(PDL)
     await_previous(PDL)
+    release_next(PDL)
     if ROUTER is not None:
         gate = Gate(*gate)  # type: ignore[misc]  # rebuilt, as in count_block
         start = tl.program_id(0) * span
@@ -298,7 +300,7 @@ def allocate_blocks(ids: torch.Tensor, num_experts: int) -> Blocks:
     return Blocks(blocks, blocks * -(-span * top_k // SHARE.value), span, counts)
 
 
-def _job(ids: torch.Tensor, num_experts: int, placement: Placement | None) -> Job:
+def job_for(ids: torch.Tensor, num_experts: int, placement: Placement | None) -> Job:
     total, offset, expert_map = num_experts, 0, None
     if placement is not None:
         total, offset = placement.total or num_experts, placement.offset
@@ -346,7 +348,7 @@ def plan(
     zero: torch.Tensor | None = None,
 ) -> Plan:
     """`num_experts` are held here. `zero`, contiguous int32, is cleared in passing."""
-    return _sort_ids(_job(expert_ids, num_experts, placement), zero, chained(gpu))
+    return _sort_ids(job_for(expert_ids, num_experts, placement), zero, chained(gpu))
 
 
 def route_and_plan(
@@ -365,8 +367,8 @@ def route_and_plan(
     fused = tile <= 1024 and warps * whole_warps(experts, router.num_groups) <= TUNING.fused_scores
     if not fused and tokens * router.top_k <= TUNING.few_routes[-1]:
         chosen = route(routing, gpu)
-        return chosen, _sort_ids(_job(chosen.expert_ids, num_experts, placement), zero, pdl)
+        return chosen, _sort_ids(job_for(chosen.expert_ids, num_experts, placement), zero, pdl)
     gate = gate_of(routing)
-    job = _job(gate.ids, num_experts, placement)._replace(gate=gate, router=router)
+    job = job_for(gate.ids, num_experts, placement)._replace(gate=gate, router=router)
     order = _sort_few(job, zero, tile, warps, pdl) if fused else _sort_many(job, zero, pdl)
     return Routing(gate.ids, gate.weights), order

@@ -78,10 +78,11 @@ def _tabulate(logits: torch.Tensor, request: Request) -> Tables:
     gpu = gpu_of(logits.device)
     if gpu is None or logits.shape[0] == 0:
         return plain.tabulate(logits, request)
+    from ...backends.triton import replay
     from . import kernels
 
     with torch.cuda.device(logits.device.index):
-        return kernels.tabulate(logits, request, gpu)
+        return replay(kernels.tabulate, logits, request, gpu)
 
 
 class _Differentiable(torch.autograd.Function):

@@ -55,10 +55,11 @@ def moe_align_block_size(
     gpu = gpu_of(topk_ids.device)
     if gpu is None or routes == 0:
         return _align_plainly(topk_ids, block_size, num_experts, size, map_before, map_after)
+    from ...backends.triton import replay
     from . import kernels
 
     with torch.cuda.device(topk_ids.device.index):
-        return kernels.align(topk_ids, block_size, num_experts, size, map_before, map_after, gpu)
+        return replay(kernels.align, topk_ids, block_size, num_experts, size, map_before, map_after, gpu)
 
 
 def _align_plainly(

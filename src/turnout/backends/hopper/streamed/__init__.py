@@ -11,11 +11,11 @@ from ... import Layer
 from ...triton.launch import launch
 from ...triton.routing import power_of_two
 from ..inputs import readable
-from ..operands import matrix_of
+from ..operands import matrix_of, row_bytes
 from .kernels import hopper_streamed_down, hopper_streamed_up
 from .roster import draw_up
 
-TUNE = {"up": (8, 8, 80), "down": (16, 16, 64), "release": 0, "tokens": 2, "ahead": 26 * 2**20, "up_ahead": 0}
+TUNE = {"up": (4, 4, 128), "down": (8, 16, 128), "tokens": 1, "ahead": 26 * 2**20}
 
 
 @dataclass(frozen=True)
@@ -68,17 +68,18 @@ def forward(layer: Layer) -> None:
         hopper_streamed_up,
         min(local, tokens * top_k) * intermediate // 16,
         *(x, x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
-        *(matrix_of(gate or up), matrix_of(up), roster, between, factors, tokens, shape, items, TUNE["release"], TUNE["up_ahead"]),
+        *(matrix_of(gate or up), matrix_of(up), roster, between, factors, tokens, shape, items),
         num_warps=warps,
         maxnreg=registers,
         launch_pdl=True,
     )
     warps, items, registers = TUNE["down"]
+    size = min(4096, row_bytes(experts.down))
     launch(
         hopper_streamed_down,
         hidden // 16,
         *(between, factors, matrix_of(Rows(experts.down)), roster, layer.addend, layer.status, out, out.stride()),
-        *(tokens, shape, items, TUNE["ahead"] // (hidden * min(4096, experts.down.data.stride(1) * experts.down.data.itemsize // (16 if experts.down.format == "mxfp4_packed" else 1)))),
+        *(tokens, shape, items, TUNE["ahead"] // (hidden * size), size),
         num_warps=warps,
         maxnreg=registers,
         launch_pdl=True,

@@ -7,9 +7,11 @@ from ...triton.activations import activate, activate_ungated
 from ..intrinsics import run
 from ..mxfp4 import STRIP
 from ..operands import Matrix
+from ..prefetch import prefetch_rows, thread_numbers
 from .products import (
     BLOCK,
     TOKENS,
+    add_up,
     along,
     item_numbers,
     load_inputs,
@@ -17,8 +19,7 @@ from .products import (
     multiply,
     operand_layout,
     per_item,
-    prefetch_strip,
-    thread_numbers,
+    result_layout,
     sums_layout,
 )
 from .roster import Roster, expert_of, row_of
@@ -45,31 +46,23 @@ def hopper_streamed_up(
     T: gl.tensor,
     LAYER: gl.constexpr,
     ITEMS: gl.constexpr,
-    RELEASE: gl.constexpr,
-    AHEAD: gl.constexpr,
 ) -> None:
     """Writes one expert's intermediate rows, and the route weight that goes with each."""
     SUMS: gl.constexpr = sums_layout(gl.num_warps())
     INPUTS: gl.constexpr = operand_layout(1, gl.num_warps(), up.data.dtype.element_ty)
-    RESULT: gl.constexpr = gl.SliceLayout(0, SUMS)
+    RESULT: gl.constexpr = result_layout(gl.num_warps())
     STRIPS: gl.constexpr = LAYER.intermediate // STRIP
     BLOCKS: gl.constexpr = (LAYER.hidden + BLOCK - 1) // BLOCK
     first_output = gl.program_id(0) % STRIPS * STRIP
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     item = item_numbers(ITEMS)
-    run("griddepcontrol.wait;")
-    if RELEASE == 0:
-        run("griddepcontrol.launch_dependents;")  # after the wait, so that the next kernel may read the roster early
+    run("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order, so that the next kernel may read the roster early
     entry = gl.load(roster.entries + 1 + gl.program_id(0) // STRIPS)
     if entry == 0:
         return
 
     expert = expert_of(entry)
-    if AHEAD:
-        prefetch_strip(up, expert, first_output, thread_numbers() < STRIP, LAYER.hidden, AHEAD)
-        if LAYER.gated:
-            prefetch_strip(gate, expert, first_output, thread_numbers() // STRIP == 2, LAYER.hidden, AHEAD)
     gate_sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
     up_sums = gl.zeros_like(gate_sums)
     if up.bias is not None:
@@ -82,8 +75,6 @@ def hopper_streamed_up(
         up_weights = load_weights(up, expert + 0 * item, first_output, block, live, LAYER.hidden)
         if LAYER.gated:
             gate_weights = load_weights(gate, expert + 0 * item, first_output, block, live, LAYER.hidden)
-        if RELEASE == 1 and first + ITEMS >= BLOCKS:
-            run("griddepcontrol.launch_dependents;")
         column = along(TOKENS, 2, INPUTS)
         inputs = load_inputs(x + column.to(gl.int64) * x_stride, per_item(live, INPUTS) & (column < T), block, LAYER.hidden)
         scale = 1.0
@@ -94,13 +85,11 @@ def hopper_streamed_up(
         if LAYER.gated:
             gate_sums += multiply(gate_weights, inputs) * scale
 
-    if LAYER.gated:
-        gate_total, result = gl.reduce((gate_sums, up_sums), 0, _add_pairs)
-    else:
-        result = gl.sum(up_sums, 0)
+    result = add_up(up_sums)
     if up.bias is not None:
         result += up_bias
     if LAYER.gated:
+        gate_total = add_up(gate_sums)
         if gate.bias is not None:
             gate_total += gate_bias
         result = activate(gate_total, result, gl.constexpr(LAYER.activation), False)
@@ -117,11 +106,6 @@ def hopper_streamed_up(
         gl.store(factors + row, weight, chose)
 
 
-@gluon.jit
-def _add_pairs(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    return a + c, b + d
-
-
 @gluon.jit(do_not_specialize=["T", "status"])
 def hopper_streamed_down(
     between: gl.tensor,
@@ -136,11 +120,12 @@ def hopper_streamed_down(
     LAYER: gl.constexpr,
     ITEMS: gl.constexpr,
     AHEAD: gl.constexpr,
+    AHEAD_BYTES: gl.constexpr,
 ) -> None:
     """Runs along the inputs of every expert on the roster as if they were one matrix, so nothing is left to combine."""
     SUMS: gl.constexpr = sums_layout(gl.num_warps())
     INPUTS: gl.constexpr = operand_layout(1, gl.num_warps(), down.data.dtype.element_ty)
-    RESULT: gl.constexpr = gl.SliceLayout(0, SUMS)
+    RESULT: gl.constexpr = result_layout(gl.num_warps())
     BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
     first_output = gl.program_id(0) * STRIP
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
@@ -150,7 +135,7 @@ def hopper_streamed_down(
         thread = thread_numbers()
         wanted = thread // STRIP < gl.minimum(experts, AHEAD)
         expert = expert_of(gl.load(roster.entries + 1 + thread // STRIP, wanted, 0))
-        prefetch_strip(down, expert, first_output, wanted, LAYER.intermediate, 4096)
+        prefetch_rows(down, expert, first_output + thread % STRIP, AHEAD_BYTES, wanted)
     extra = _extras(down, roster, addend, status, output, token, T, LAYER)
 
     run("griddepcontrol.wait;")
@@ -166,7 +151,7 @@ def hopper_streamed_down(
         factor = gl.load(factors + row, chose, 0.0)
         sums += gl.where(chose, multiply(weights, inputs) * factor, 0.0)
     target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
-    gl.store(target, gl.sum(sums, 0) + extra, token < T)
+    gl.store(target, add_up(sums) + extra, token < T)
 
 
 @gluon.jit

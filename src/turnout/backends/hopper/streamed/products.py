@@ -8,7 +8,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from ..intrinsics import prefetch
 from ..mxfp4 import GRANULE, STRIP, decode, load_row_factors
 from ..operands import Matrix
 
@@ -25,6 +24,11 @@ prmt.b32 $0, f0, f1, 0x7632; prmt.b32 $1, f2, f3, 0x7632; }""")
 @gluon.constexpr_function
 def sums_layout(warps: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def result_layout(warps: int) -> gl.SliceLayout:
+    return gl.SliceLayout(0, gl.BlockedLayout([1, 1, 1], [1, 4, 8], [1, warps, 1], [2, 1, 0]))
 
 
 @gluon.constexpr_function
@@ -48,26 +52,6 @@ def per_item(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def item_numbers(ITEMS: gl.constexpr) -> gl.tensor:
     return gl.arange(0, ITEMS, gl.SliceLayout(1, gl.SliceLayout(2, sums_layout(gl.num_warps()))))
-
-
-@gluon.jit
-def thread_numbers() -> gl.tensor:
-    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-
-
-@gluon.jit
-def prefetch_strip(
-    matrix: Matrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor, INPUTS: gl.constexpr, MOST: gl.constexpr
-) -> None:
-    """Sixteen threads start the first MOST bytes of 16 rows on their way into L2."""
-    STORED_AS: gl.constexpr = matrix.data.dtype.element_ty
-    SIZE: gl.constexpr = min(MOST, INPUTS // 2 if STORED_AS == gl.int32 else INPUTS * STORED_AS.primitive_bitwidth // 8)
-    start, part = matrix.data + expert.to(gl.int64) * matrix.strides[0], thread_numbers() % STRIP
-    if STORED_AS == gl.int32:
-        start += (matrix.first + output) // STRIP * matrix.strides[1] + part * (SIZE // 4)
-    else:
-        start += (matrix.first + (output + part) * matrix.step).to(gl.int64) * matrix.strides[1]
-    prefetch(start, SIZE, mask)
 
 
 @gluon.jit
@@ -144,3 +128,10 @@ def multiply(weights: gl.tuple, inputs: gl.tuple) -> gl.tensor:
     if len(weights) > 2:
         sums *= weights[len(weights) - 1]
     return sums
+
+
+@gluon.jit
+def add_up(sums: gl.tensor) -> gl.tensor:
+    """Over the items, in their order. `gl.sum` would spend microseconds on bank conflicts."""
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
+    return gl.sum(gl.allocate_shared_memory(gl.float32, sums.shape, PLAIN, sums).load(gl.constexpr(result_layout(gl.num_warps()).parent)), 0)

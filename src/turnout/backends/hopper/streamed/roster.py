@@ -16,7 +16,8 @@ from ....weights import Experts
 from ...triton.launch import launch
 from ...triton.pdl import release_next
 from ...triton.routing import Gate, address, gate_of, padded, power_of_two, route_tokens
-from ...triton.sorting import Source, _bins_of, _job
+from ...triton.sorting import Source, bins_of, job_for
+from ..inputs import contiguous
 
 
 class Roster(NamedTuple):
@@ -64,7 +65,7 @@ def hopper_roster(
         ids = tl.gather(ids, slot + 0 * token, 1)
     else:
         ids = tl.load(address(source.ids, token, slot), live, 0)
-    bins = _bins_of(ids, live, source, offset, SIZES)
+    bins = bins_of(ids, live, source, offset, SIZES)
     tl.store(bins_out + token * K + slot, bins, live)
 
     bins, place = bins.reshape(ROUTES), tl.arange(0, ROUTES)
@@ -84,9 +85,9 @@ def draw_up(routing: Routing | Gating, experts: Experts, gpu: Gpu) -> Roster:
     if isinstance(routing, Gating):
         gate, router = gate_of(routing), routing.router
         routing = Routing(gate.ids, gate.weights)
-    ids, weights = routing.expert_ids, routing.weights.contiguous()
+    ids, weights = routing.expert_ids, contiguous(routing.weights)
     tokens, top_k = ids.shape
-    job = _job(ids, experts.num_experts, experts.placement)
+    job = job_for(ids, experts.num_experts, experts.placement)
     rows = power_of_two(tokens)
     entries = ids.new_empty(1 + rows * power_of_two(top_k), dtype=torch.int32)
     bins = ids.new_empty((tokens, top_k), dtype=torch.int32)

@@ -9,13 +9,16 @@ from ....routing import top_k_of
 from ....weights import Rows, Weight, gate_and_up
 from ... import Layer, Matmul
 from ...triton.combine import combine
-from ...triton.quantize import BLOCK, quantize_rows
+from ...triton.launch import launch
+from ...triton.quantize import BLOCK, empty_rows, quantize_into
 from ...triton.sorting import route_and_plan
 from ...triton.unrouted import fill_unrouted
-from ..inputs import needs_copy, readable
+from ..inputs import contiguous, needs_copy, readable
 from ..operands import matrix_of
+from . import kernel
 from .kernel import run_phases
 from .records import Phase, Recipe, Routes
+from .scheduler import hopper_clear_ticket
 
 _WEIGHT_AT = {"output": None, "intermediate": "result", "input": "product"}
 
@@ -33,6 +36,8 @@ def forward(layer: Layer) -> None:
     x, terms = _first_input(layer, experts.down), _terms(layer, experts.down)
     counters = x.rows.new_empty(1 + local, dtype=torch.int32)
     routing, plan = route_and_plan(layer.routing, local, experts.placement, gpu, counters)
+    if _quantizes(layer, experts.down):
+        quantize_into(layer.x, x.rows, x.scale, gpu, beside_sort=True)
     routes = plan.routes.shape[0]
     scale = None if x.scale is None else x.scale.new_empty((routes, -(-intermediate // BLOCK)))
     between = _Input(x.rows.new_empty((routes, terms * intermediate)), scale, terms)
@@ -41,12 +46,12 @@ def forward(layer: Layer) -> None:
     (gate, up), down = gate_and_up(experts), Rows(experts.down)
     weight_at, round_to_bf16 = _WEIGHT_AT[experts.weight_on], experts.rounding == "deepseek_v4"
     exact = layer.precision == "high"
-    first = Recipe(x.terms, terms, experts.activation, gate is not None, exact, weight_at, round_to_bf16, gather=True)
+    first = Recipe(x.terms, terms, experts.activation, gate is not None, exact, weight_at, round_to_bf16, gather=True, keep=kernel.TUNE["keep"])
     phases = (
         _phase(x, gate or up, up, intermediate, between.rows, scale, first),
-        _phase(between, down, down, hidden, parts, None, Recipe(terms, round_to_bf16=round_to_bf16)),
+        _phase(between, down, down, hidden, parts, None, Recipe(terms, round_to_bf16=round_to_bf16, keep=kernel.TUNE["keep"])),
     )
-    weights = routing.weights.contiguous() if weight_at else None
+    weights = contiguous(routing.weights) if weight_at else None
     work = Routes(plan.offsets, plan.routes, weights, counters, 1, local, routes, plan.rows.shape[1])
     run_phases(phases, (gate or up, up, down), work, gpu)
     combine(parts, plan, routing, layer)
@@ -56,8 +61,11 @@ def grouped_mm(matmul: Matmul) -> None:
     weight, plan, rows = Rows(matmul.weight), matmul.plan, matmul.out.shape[0]
     assert matmul.gpu is not None
     experts, outputs, _ = matmul.weight.shape
-    counters = matmul.out.new_zeros(1, dtype=torch.int32)
+    counters = matmul.out.new_empty(1, dtype=torch.int32)
+    launch(hopper_clear_ticket, 1, counters, num_warps=1)
     x = _first_input(matmul, matmul.weight)
+    if _quantizes(matmul, matmul.weight):
+        quantize_into(matmul.x, x.rows, x.scale, matmul.gpu)
     weight_at = None if matmul.route_weights is None else "result"
     recipe = Recipe(x.terms, weight_at=weight_at, gather=plan is not None, scatter=plan is not None)
     if plan is None:
@@ -78,8 +86,7 @@ def scratch_bytes(layer: Layer) -> int:
             return _terms(layer, experts.down) * values + 4 * -(-values // BLOCK)
         return 2 * values
 
-    quantized = experts.down.format == "fp8_block" and layer.x_scale is None
-    per_token = row_bytes(hidden) if quantized or needs_copy(x, experts.down) else 0
+    per_token = row_bytes(hidden) if _quantizes(layer, experts.down) or needs_copy(x, experts.down) else 0
     per_route = row_bytes(intermediate) + hidden * _parts_dtype(layer).itemsize + 20  # and the routing and the plan
     counts = 4 * 2 * max(local, 16) * min(len(x) + 2, 130)
     return len(x) * (per_token + top_k_of(layer.routing) * per_route) + counts + 8192
@@ -97,11 +104,16 @@ def _parts_dtype(layer: Layer) -> torch.dtype:
     return down.data.dtype if down.format == "dense" else torch.bfloat16
 
 
+def _quantizes(work: Layer | Matmul, weight: Weight) -> bool:
+    return weight.format == "fp8_block" and work.x_scale is None
+
+
 def _first_input(work: Layer | Matmul, weight: Weight) -> _Input:
-    if weight.format != "fp8_block" or work.x_scale is not None:
+    """Rows that are to be quantised are only allocated here."""
+    if not _quantizes(work, weight):
         return _Input(*readable(work.x, work.x_scale, weight), 1)
     terms = _terms(work, weight)
-    return _Input(*quantize_rows(work.x, terms, work.gpu), terms)
+    return _Input(*empty_rows(work.x, terms), terms)
 
 
 def _phase(

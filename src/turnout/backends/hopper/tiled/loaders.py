@@ -25,6 +25,9 @@ def load_weights(
             columns = tile.column, tile.column + (0 if phases[P].recipe.gated else HALF)
             for k in range(steps):
                 stage = await_empty(ring, step + k)
+                if TILING.pair:
+                    if (k % 2 == 0) & (tile.rows <= 64):
+                        await_empty(ring, step + k + 1)
                 _copy_weights(ring, stage, descriptors[P], tile.expert, columns, k)
                 if LOAD_SCALES is not None:
                     LOAD_SCALES(ring.weight_scales.index(stage), phases[P], tile.expert, columns, k)

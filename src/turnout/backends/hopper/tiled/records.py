@@ -31,7 +31,8 @@ class Tiling:
     step: int  # inputs in a stage of the ring
     stages: int
     run: int = 64  # tokens that leave the registers at a time, through shared memory
-    fence: bool = True
+    blocks: int = 1  # on each multiprocessor
+    pair: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Recipe:
     weight_at: str | None = None  # the route's weight multiplies the "product", before the bias, or the "result"
     round_to_bf16: bool = False  # on both sides of the activation, as DeepSeek-V4 does
     gather: bool = False  # inputs are in token or route order, not sorted
+    keep: str = ""
     scatter: bool = False  # outputs are in route order
 
 

@@ -35,7 +35,7 @@ def allocate_ring(
             gl.allocate_shared_memory(DTYPE, [TILING.stages, SECOND, TILING.step], swizzled(DTYPE)),
         ),
         gl.allocate_shared_memory(gl.float32, [TILING.stages, FIRST], PLAIN),
-        allocate_barriers(TILING.stages + (0 if TILING.fence else 1), 1 + 32 + 64),  # the TMA's byte count, and every thread of both loaders
+        allocate_barriers(TILING.stages, 1 + 32 + 64),  # the TMA's byte count, and every thread of both loaders
         allocate_barriers(TILING.stages, 2),
     )
 
@@ -56,8 +56,7 @@ def await_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
 def await_full(ring: Ring, step: gl.tensor) -> gl.tensor:
     STAGES: gl.constexpr = ring.empty.shape[0]
     mbarrier.wait(ring.full.index(step % STAGES), step // STAGES & 1)
-    if ring.full.shape[0] == STAGES:
-        fence_async_shared()  # cp.async wrote the tokens through the generic proxy, and wgmma reads through the async one
+    fence_async_shared()  # cp.async wrote the tokens through the generic proxy, and wgmma reads through the async one
     return step % STAGES
 
 

@@ -28,7 +28,7 @@ def schedule(mail: Mailbox, phases: gl.tuple, work: Routes, TILING: gl.constexpr
 
     turn, begin, owed = 0, 0, -1  # owed: the expert whose count waits for the tile of the turn before
     for P in gl.static_range(count(phases.type)):
-        end = begin + row_tiles * _column_tiles(phases[P])
+        end = begin + row_tiles * column_tiles(phases[P])
         while ticket < end:
             tile = _locate(work, ticket - begin, phases, P, CHUNKS)
             post(mail, turn, tile)
@@ -58,7 +58,7 @@ def _retire(mail: Mailbox, turn: gl.tensor, work: Routes, owed: gl.tensor) -> No
 
 
 @gluon.jit
-def _column_tiles(phase: Phase) -> gl.tensor:
+def column_tiles(phase: Phase) -> gl.tensor:
     return gl.cdiv(phase.outputs, HALF if phase.recipe.gated else 2 * HALF)
 
 
@@ -97,7 +97,7 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _locate(work: Routes, item: gl.tensor, phases: gl.tuple, P: gl.constexpr, CHUNKS: gl.constexpr) -> Tile:
     """An expert's rows are cut into tiles of nearly equal width, since a narrow tile loads as many weights."""
-    columns = _column_tiles(phases[P])
+    columns = column_tiles(phases[P])
     expert, before, first_row, rows = _find_expert(work, item // columns, CHUNKS)
     column = item - before * columns
     tiles = gl.cdiv(rows, CHUNKS * CHUNK)
@@ -112,7 +112,7 @@ def _locate(work: Routes, item: gl.tensor, phases: gl.tuple, P: gl.constexpr, CH
         first_row += skipped
         rows = gl.minimum((least + (index < wider).to(gl.int32)) * CHUNK, rows - skipped)
     column *= HALF if phases[P].recipe.gated else 2 * HALF
-    return Tile(P, expert, column, first_row, rows, tiles * _column_tiles(phases[0]))
+    return Tile(P, expert, column, first_row, rows, tiles * column_tiles(phases[0]))
 
 
 @gluon.jit
@@ -143,3 +143,9 @@ def _describe_half(
     if half.bias is not None:
         bias = gl.load(half.bias + expert * half.bias_strides[0] + row * half.bias_strides[1], inside, 0.0)
         mail.bias.index(slot).store(bias.to(gl.float32))
+
+
+@gluon.jit
+def hopper_clear_ticket(counters: gl.tensor) -> None:
+    """For a plan that is used again. A layer's own sort clears the counters in passing."""
+    gl.store(counters, 0)
