@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 from cases import CASES, FORMATS, FP16, FP32, GPU_CASES, Case, Problem
-from compiler import GPUS, faults, stores_to_shared
+from compiler import GPUS, compile_for, faults, stores_to_shared
 
 import turnout
 from turnout import Router, testing
@@ -104,6 +104,8 @@ def inspect(launch, gpu):
     decodes_mxfp4 = family(launch)[:2] == ("mxfp4", torch.bfloat16)
     if decodes_mxfp4 and gpu.capability != 100 and stores_to_shared(launch, gpu):  # SM100 has no operands in registers
         found.append("passes decoded weights through shared memory")
+    if launch.name == "hopper_tiled_gemm" and "L2::cache_hint" not in compile_for(launch, gpu).asm["ptx"]:
+        found.append("loads weights with no eviction policy")
     return found
 
 

@@ -1,7 +1,7 @@
 """What the kernels need to know about a GPU."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,6 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 @cache
 def _describe(index: int) -> Gpu:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     capability = 10 * found.major + found.minor
     return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -15,7 +15,7 @@ def bad_type(name: str, expected: str, got: object) -> TypeError:
 
 def check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise bad_type(name, f"a {kind.__name__}", type(value).__name__)
+        raise bad_type(name, f"{'an' if kind.__name__[0] in 'AEIOU' else 'a'} {kind.__name__}", type(value).__name__)
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

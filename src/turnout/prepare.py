@@ -11,7 +11,7 @@ from .errors import bad_type
 from .formats.mxfp4 import packed
 from .weights import Experts, Weight
 
-Weights = TypeVar("Weights", Experts, Weight)
+Weights = TypeVar("Weights", bound=Experts | Weight)
 
 
 class _Deinterleaved(Experts):
@@ -28,34 +28,41 @@ def prepare(experts: Weights) -> Weights:
     return pack(experts) if gpu is not None and gpu.capability == 90 else experts
 
 
-def pack(experts: Weights) -> Weights:
+def pack(experts: Any) -> Any:
     """What `prepare` does on Hopper, on any device."""
     if isinstance(experts, Weight):
         return _pack(experts) if _can_pack(experts) else experts
-    changes: dict[str, Any] = {"shared": experts.shared and pack(experts.shared)}
+    shared = experts.shared and pack(experts.shared)
     if not _can_pack(experts.down):
-        return experts if changes["shared"] is experts.shared else _rebuild(type(experts), experts, changes)
-    changes["down"] = _pack(experts.down)
-    if experts.layout == "interleaved":
-        changes |= {"gate_up": _each(experts.gate_up, lambda weight: _pack(weight, ways=2)), "layout": "gate_up"}
-        return _rebuild(_Deinterleaved, experts, changes)
-    return _rebuild(Experts, experts, changes | {"gate_up": _each(experts.gate_up, _pack)})
+        return _with_shared(experts, shared)
+    kind, ways, layout = (
+        (_Deinterleaved, 2, "gate_up") if experts.layout == "interleaved" else (Experts, 1, experts.layout)
+    )
+    gate_up = _each(experts.gate_up, lambda weight: _pack(weight, ways))
+    return _rebuild(kind, experts, gate_up=gate_up, down=_pack(experts.down), layout=layout, shared=shared)
 
 
 def unprepare(experts: Weights) -> Weights:
     """The inverse of `prepare`, exact to the bit."""
-    is_packed = _any_weight(experts).format == "mxfp4_packed"
+    _any_weight(experts)
+    return _restore(experts)
+
+
+def _restore(experts: Any) -> Any:
     if isinstance(experts, Weight):
-        return _unpack(experts) if is_packed else experts
-    changes: dict[str, Any] = {"shared": experts.shared and unprepare(experts.shared)}
-    if not is_packed:
-        return experts if changes["shared"] is experts.shared else _rebuild(Experts, experts, changes)
-    changes["down"] = _unpack(experts.down)
-    if isinstance(experts, _Deinterleaved):
-        ways = experts.intermediate_size
-        changes |= {"gate_up": _each(experts.gate_up, lambda weight: _unpack(weight, ways)), "layout": "interleaved"}
-        return _rebuild(Experts, experts, changes)
-    return _rebuild(Experts, experts, changes | {"gate_up": _each(experts.gate_up, _unpack)})
+        return _unpack(experts) if experts.format == "mxfp4_packed" else experts
+    shared = experts.shared and _restore(experts.shared)
+    if experts.down.format != "mxfp4_packed":
+        return _with_shared(experts, shared)
+    ways, layout = (
+        (experts.intermediate_size, "interleaved") if type(experts) is _Deinterleaved else (1, experts.layout)
+    )
+    gate_up = _each(experts.gate_up, lambda weight: _unpack(weight, ways))
+    return _rebuild(Experts, experts, gate_up=gate_up, down=_unpack(experts.down), layout=layout, shared=shared)
+
+
+def _with_shared(experts: Experts, shared: Experts | None) -> Experts:
+    return experts if shared is experts.shared else _rebuild(type(experts), experts, shared=shared)
 
 
 def _any_weight(experts: Experts | Weight) -> Weight:
@@ -72,7 +79,7 @@ def _each(gate_up: Weight | tuple[Weight, Weight], convert: Callable[[Weight], W
     return tuple(map(convert, gate_up)) if isinstance(gate_up, tuple) else convert(gate_up)
 
 
-def _rebuild(kind: type[Experts], experts: Experts, changes: dict[str, Any]) -> Experts:
+def _rebuild(kind: type[Experts], experts: Experts, **changes: Any) -> Experts:
     return kind(**({field.name: getattr(experts, field.name) for field in fields(experts)} | changes))
 
 

@@ -49,9 +49,7 @@ def needs_copy(x: torch.Tensor, weight: Weight) -> bool:
     return wanted_dtype(x, weight) != x.dtype or not is_aligned(x) or x.shape[0] * x.stride(0) * x.itemsize > _REACH
 
 
-def readable(
-    x: torch.Tensor, x_scale: torch.Tensor | None, weight: Weight
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def readable(x: torch.Tensor, x_scale: torch.Tensor | None, weight: Weight) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`x` and `x_scale`, copied only if they must be."""
     if not needs_copy(x, weight):
         return x, x_scale

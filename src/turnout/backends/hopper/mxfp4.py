@@ -32,14 +32,20 @@ def decode(words: gl.tensor, scales: gl.tensor) -> gl.tensor:
         True,
         1,
     )
-    joined = gl.join(gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])), gl.join(gl.join(v[4], v[5]), gl.join(v[6], v[7])))
+    joined = gl.join(
+        gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])), gl.join(gl.join(v[4], v[5]), gl.join(v[6], v[7]))
+    )
     # granule, row, lane, lower rows, group, half of the register, register's low bit, register's high bit
     return joined.reshape(N, 8, 4, 2, 2, 2, 2, 2).permute(0, 3, 1, 4, 7, 6, 2, 5).reshape(N, 16, 64)
 
 
 @gluon.jit
-def load_row_factors(matrix: Matrix, expert: gl.tensor, row: gl.tensor, inputs: gl.tensor, mask: gl.tensor) -> gl.tensor:
-    """The power of two that was taken out of each row's scales."""
+def excess_at(matrix: Matrix, expert: gl.tensor, row: gl.tensor, inputs: gl.tensor) -> gl.tensor:
+    """Where the exponent lies that was taken out of a row's scales."""
     strip = matrix.scale + expert.to(gl.int64) * matrix.scale_strides[0] + row // STRIP * matrix.scale_strides[1]
-    excess = gl.load(strip + (inputs // GRANULE * 32 + row % STRIP), mask, 0).to(gl.int32)
-    return gl.where(excess == 127, 0x7FFFFFFF, excess + 127 << 23).to(gl.float32, bitcast=True)
+    return strip + (inputs // GRANULE * 32 + row % STRIP)
+
+
+@gluon.jit
+def factor_of(excess: gl.tensor) -> gl.tensor:
+    return gl.where(excess == 127, 0x7FFFFFFF, excess.to(gl.int32) + 127 << 23).to(gl.float32, bitcast=True)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...weights import Rows, Weight
+from ...weights import Rows
 
 
 class Matrix(NamedTuple):
@@ -22,8 +22,6 @@ def matrix_of(rows: Rows) -> Matrix:
     weight, first, step = rows
     data, scale, bias = weight.data, weight.scale, weight.bias
     scale_strides = None if scale is None else scale.stride()[:3]
-    return Matrix(data, data.stride()[:2], scale, scale_strides, bias, None if bias is None else bias.stride(), first, step)
-
-
-def row_bytes(weight: Weight) -> int:
-    return weight.shape[2] // 2 if weight.format == "mxfp4_packed" else weight.shape[2] * weight.data.itemsize
+    return Matrix(
+        data, data.stride()[:2], scale, scale_strides, bias, None if bias is None else bias.stride(), first, step
+    )

@@ -7,14 +7,14 @@ tensor and no address, and serves every layer of the same shape.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from triton.runtime import driver
 
 from ...device import Gpu
-from .launch import is_recording, record
+from .launch import Launch, is_recording, record
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,7 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     """`function(*args)`, on the current device.
 
     The function may allocate empty tensors, take views and call `launch`, and must do nothing else with a tensor.
-    Its arguments and its result are tensors and plain values, in tuples and dataclasses.
+    Its arguments are tensors and plain values, in tuples and dataclasses. So is its result, unless that is None.
     """
     key: list[Any] = []
     tensors: list[torch.Tensor] = []
@@ -47,15 +47,17 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     addresses = [tensor.data_ptr() for tensor in tensors]
     script = _write(function, device.index, tuple(key), tuple([address % _ALIGNMENT for address in addresses]))
 
-    results = [torch.empty_strided(size, strides, dtype=dtype, device=device) for size, strides, dtype in script.results]
+    results = [
+        torch.empty_strided(size, strides, dtype=dtype, device=device) for size, strides, dtype in script.results
+    ]
     addresses += [result.data_ptr() for result in results]
     if script.scratch_bytes:
         scratch = torch.empty(script.scratch_bytes, dtype=torch.uint8, device=device)
         addresses.append(scratch.data_ptr())
     stream = driver.active.get_current_stream(device.index)
     for run, arguments in script.launches:
-        run(*arguments(addresses), stream=stream)
-    return script.assemble(results)
+        run(stream, *arguments(addresses))
+    return script.assemble(results) if results else None  # type: ignore[return-value]
 
 
 def forget() -> None:
@@ -87,8 +89,9 @@ def _unflatten(key: Iterator[Any], tensor: Callable[..., torch.Tensor]) -> list[
         elif issubclass(entry, tuple):
             values.append(tuple.__new__(entry, _unflatten(key, tensor)))
         else:
-            values.append(object.__new__(entry))  # it was checked when it was first built
-            vars(values[-1]).update(zip([field.name for field in fields(entry)], _unflatten(key, tensor), strict=True))
+            built: Any = object.__new__(entry)  # it was checked when it was first built
+            values.append(built)
+            vars(built).update(zip([field.name for field in fields(built)], _unflatten(key, tensor), strict=True))
     return values
 
 
@@ -113,7 +116,7 @@ def _write(function: Callable[..., Any], device: int, key: tuple[Any, ...], misa
         return _unflatten(iter(result_key), lambda *_: next(remaining))[0]
 
     places = _Places([*known, *results])
-    steps = [(each.compile()[(each.programs, 1, 1)], _with_holes(each.args, places)) for each in launches]
+    steps = [_step(each, places) for each in launches]
     layouts = [(result.shape, result.stride(), result.dtype) for result in results]
     return _Script(layouts, assemble, places.scratch_bytes, steps)
 
@@ -133,6 +136,13 @@ class _Places:
             self.scratch_bytes += -(-storage.nbytes() // _SPACING) * _SPACING
         number, start = self.starts[storage]
         return f"addresses[{number}] + {start + tensor.data_ptr()}"  # a meta tensor's is its offset in the storage
+
+
+def _step(launch: Launch, places: _Places) -> tuple[Callable[..., None], Callable[[list[int]], tuple[Any, ...]]]:
+    """Calls the kernel's launcher as Inductor does, without the hooks for Triton's own profiler."""
+    kernel = launch.compile()
+    run = partial(kernel.run, launch.programs, 1, 1)  # loads the kernel, which sets `function`
+    return run, _with_holes((kernel.function, kernel.packed_metadata, None, None, None, *launch.args), places)
 
 
 def _with_holes(args: tuple[Any, ...], places: _Places) -> Callable[[list[int]], tuple[Any, ...]]:

@@ -7,7 +7,6 @@ from ...triton.activations import activate, activate_ungated
 from ..intrinsics import run
 from ..mxfp4 import STRIP
 from ..operands import Matrix
-from ..prefetch import prefetch_rows, thread_numbers
 from .products import (
     BLOCK,
     TOKENS,
@@ -19,8 +18,8 @@ from .products import (
     multiply,
     operand_layout,
     per_item,
-    result_layout,
     sums_layout,
+    totals_layout,
 )
 from .roster import Roster, expert_of, row_of
 
@@ -45,45 +44,56 @@ def hopper_streamed_up(
     factors: gl.tensor,
     T: gl.tensor,
     LAYER: gl.constexpr,
-    ITEMS: gl.constexpr,
 ) -> None:
     """Writes one expert's intermediate rows, and the route weight that goes with each."""
-    SUMS: gl.constexpr = sums_layout(gl.num_warps())
-    INPUTS: gl.constexpr = operand_layout(1, gl.num_warps(), up.data.dtype.element_ty)
-    RESULT: gl.constexpr = result_layout(gl.num_warps())
+    ITEMS: gl.constexpr = gl.num_warps()
+    SUMS: gl.constexpr = sums_layout(ITEMS)
+    STORED_AS: gl.constexpr = up.data.dtype.element_ty
+    INPUTS: gl.constexpr = operand_layout(1, ITEMS, STORED_AS)
+    RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
     STRIPS: gl.constexpr = LAYER.intermediate // STRIP
     BLOCKS: gl.constexpr = (LAYER.hidden + BLOCK - 1) // BLOCK
     first_output = gl.program_id(0) % STRIPS * STRIP
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
-    item = item_numbers(ITEMS)
-    run("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order, so that the next kernel may read the roster early
+    item = item_numbers()
+    run(
+        "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+    )  # in this order, so that the next kernel may read the roster early
     entry = gl.load(roster.entries + 1 + gl.program_id(0) // STRIPS)
     if entry == 0:
         return
 
     expert = expert_of(entry)
-    gate_sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
-    up_sums = gl.zeros_like(gate_sums)
+    up_weights = load_weights(up, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
+    if LAYER.gated:
+        gate_weights = load_weights(gate, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
     if up.bias is not None:
         up_bias = _load_bias(up, expert, output, True)
     if LAYER.gated and gate.bias is not None:
         gate_bias = _load_bias(gate, expert, output, True)
+    row, chose = row_of(entry, token)
+    if first_output == 0:
+        gl.store(factors + row, _route_weight(roster, expert, token, chose, LAYER.top_k), chose)
+
+    gate_sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
+    up_sums = gl.zeros_like(gate_sums)
     for first in range(0, BLOCKS, ITEMS):
-        block = first + item
-        live = block < BLOCKS
-        up_weights = load_weights(up, expert + 0 * item, first_output, block, live, LAYER.hidden)
-        if LAYER.gated:
-            gate_weights = load_weights(gate, expert + 0 * item, first_output, block, live, LAYER.hidden)
+        block, following = first + item, first + ITEMS + item
         column = along(TOKENS, 2, INPUTS)
-        inputs = load_inputs(x + column.to(gl.int64) * x_stride, per_item(live, INPUTS) & (column < T), block, LAYER.hidden)
+        present = per_item(block < BLOCKS, INPUTS) & (column < T)
+        inputs = load_inputs(x + column.to(gl.int64) * x_stride, present, block, LAYER.hidden)
         scale = 1.0
         if x_scale is not None:
             at = along(TOKENS, 2, SUMS) * scale_row_stride + per_item(block, SUMS) * scale_block_stride
-            scale = gl.load(x_scale + at, per_item(live, SUMS) & (along(TOKENS, 2, SUMS) < T), 0.0)
-        up_sums += multiply(up_weights, inputs) * scale
+            scale = gl.load(x_scale + at, per_item(block < BLOCKS, SUMS) & (along(TOKENS, 2, SUMS) < T), 0.0)
+        up_sums += multiply(up_weights, inputs, STORED_AS) * scale
+        up_weights = load_weights(up, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden)
         if LAYER.gated:
-            gate_sums += multiply(gate_weights, inputs) * scale
+            gate_sums += multiply(gate_weights, inputs, STORED_AS) * scale
+            gate_weights = load_weights(
+                gate, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden
+            )
 
     result = add_up(up_sums)
     if up.bias is not None:
@@ -95,15 +105,19 @@ def hopper_streamed_up(
         result = activate(gate_total, result, gl.constexpr(LAYER.activation), False)
     else:
         result = activate_ungated(result, gl.constexpr(LAYER.activation), False)
-    row, chose = row_of(entry, token)
     gl.store(between + row * LAYER.intermediate + output, result, chose)
 
-    if first_output == 0:
-        weight = gl.zeros_like(row).to(gl.float32)
-        for slot in gl.static_range(gl.constexpr(LAYER.top_k)):  # given ids may name an expert twice
-            mine = gl.load(roster.bins + token * LAYER.top_k + slot, chose, -1) == expert
-            weight += gl.where(mine, gl.load(roster.weights + token * LAYER.top_k + slot, chose, 0.0).to(gl.float32), 0.0)
-        gl.store(factors + row, weight, chose)
+
+@gluon.jit
+def _route_weight(
+    roster: Roster, expert: gl.tensor, token: gl.tensor, chose: gl.tensor, TOP_K: gl.constexpr
+) -> gl.tensor:
+    """A sum, since given ids may name an expert twice."""
+    weight = gl.zeros_like(token).to(gl.float32)
+    for slot in gl.static_range(TOP_K):
+        mine = gl.load(roster.bins + token * TOP_K + slot, chose, -1) == expert
+        weight += gl.where(mine, gl.load(roster.weights + token * TOP_K + slot, chose, 0.0).to(gl.float32), 0.0)
+    return weight
 
 
 @gluon.jit(do_not_specialize=["T", "status"])
@@ -118,40 +132,50 @@ def hopper_streamed_down(
     out_strides: gl.tuple,
     T: gl.tensor,
     LAYER: gl.constexpr,
-    ITEMS: gl.constexpr,
-    AHEAD: gl.constexpr,
-    AHEAD_BYTES: gl.constexpr,
 ) -> None:
     """Runs along the inputs of every expert on the roster as if they were one matrix, so nothing is left to combine."""
-    SUMS: gl.constexpr = sums_layout(gl.num_warps())
-    INPUTS: gl.constexpr = operand_layout(1, gl.num_warps(), down.data.dtype.element_ty)
-    RESULT: gl.constexpr = result_layout(gl.num_warps())
+    ITEMS: gl.constexpr = gl.num_warps()
+    SUMS: gl.constexpr = sums_layout(ITEMS)
+    STORED_AS: gl.constexpr = down.data.dtype.element_ty
+    INPUTS: gl.constexpr = operand_layout(1, ITEMS, STORED_AS)
+    RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
     BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
     first_output = gl.program_id(0) * STRIP
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     experts = gl.load(roster.entries)
-    if AHEAD:
-        thread = thread_numbers()
-        wanted = thread // STRIP < gl.minimum(experts, AHEAD)
-        expert = expert_of(gl.load(roster.entries + 1 + thread // STRIP, wanted, 0))
-        prefetch_rows(down, expert, first_output + thread % STRIP, AHEAD_BYTES, wanted)
+    entry, weights = _load_items(down, roster, 0, experts, first_output, LAYER)
     extra = _extras(down, roster, addend, status, output, token, T, LAYER)
 
     run("griddepcontrol.wait;")
     sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
     for first in range(0, experts * BLOCKS, ITEMS):
-        item = first + item_numbers(ITEMS)
-        block, live = item % BLOCKS, item < experts * BLOCKS
-        entry = gl.load(roster.entries + 1 + item // BLOCKS, live, 0)
-        weights = load_weights(down, expert_of(entry), first_output, block, live, LAYER.intermediate)
+        block = (first + item_numbers()) % BLOCKS
         row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
         inputs = load_inputs(between + row * LAYER.intermediate, chose, block, LAYER.intermediate)
         row, chose = row_of(per_item(entry, SUMS), along(TOKENS, 2, SUMS))
         factor = gl.load(factors + row, chose, 0.0)
-        sums += gl.where(chose, multiply(weights, inputs) * factor, 0.0)
+        entry, loaded = _load_items(down, roster, first + ITEMS, experts, first_output, LAYER)
+        sums += gl.where(chose, multiply(weights, inputs, STORED_AS) * factor, 0.0)
+        weights = loaded
     target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
     gl.store(target, add_up(sums) + extra, token < T)
+
+
+@gluon.jit
+def _load_items(
+    down: Matrix,
+    roster: Roster,
+    first: gl.tensor,
+    experts: gl.tensor,
+    first_output: gl.tensor,
+    LAYER: gl.constexpr,
+) -> gl.tuple:
+    BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
+    item = first + item_numbers()
+    live = item < experts * BLOCKS
+    entry = gl.load(roster.entries + 1 + item // BLOCKS, live, 0)
+    return entry, load_weights(down, expert_of(entry), first_output, item % BLOCKS, live, LAYER.intermediate)
 
 
 @gluon.jit

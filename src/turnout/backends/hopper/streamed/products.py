@@ -1,6 +1,6 @@
 """Weights go from memory straight into mma's registers. A warp's item is 16 rows by 128 inputs, times 8 tokens.
 
-Tensors are [items, ...], with the items dealt out to the warps. The order of inputs within an mma is free as long
+Tensors are [items, ...], with one item for each warp. The order of inputs within an mma is free as long
 as both sides agree, so each format takes the one that gives it 16-byte loads.
 """
 
@@ -8,12 +8,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from ..mxfp4 import GRANULE, STRIP, decode, load_row_factors
+from ..mxfp4 import GRANULE, STRIP, decode, excess_at, factor_of
 from ..operands import Matrix
 
 BLOCK = gl.constexpr(128)
 TOKENS = gl.constexpr(8)
 
+_SPLIT_WORD = gl.constexpr("mov.b32 {$0, $1}, $2;")
 # Every e4m3 value is a bf16 too, so truncating is exact. Triton's own conversion takes a slower unit.
 _FP8_TO_BF16 = gl.constexpr("""{ .reg .b16 a, b, h0, h1, h2, h3; .reg .b32 p, q, f0, f1, f2, f3;
 mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 p, a; cvt.rn.f16x2.e4m3x2 q, b; mov.b32 {h0, h1}, p; mov.b32 {h2, h3}, q;
@@ -27,14 +28,15 @@ def sums_layout(warps: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def result_layout(warps: int) -> gl.SliceLayout:
-    return gl.SliceLayout(0, gl.BlockedLayout([1, 1, 1], [1, 4, 8], [1, warps, 1], [2, 1, 0]))
-
-
-@gluon.constexpr_function
 def operand_layout(index: int, warps: int, stored_as: gl.dtype) -> gl.DotOperandLayout:
     neighbours = 2 if stored_as == gl.int32 else 128 // stored_as.primitive_bitwidth
     return gl.DotOperandLayout(index, sums_layout(warps), neighbours)
+
+
+@gluon.constexpr_function
+def totals_layout(warps: int) -> gl.BlockedLayout:
+    """All items of an output within one thread."""
+    return gl.BlockedLayout([1, 1, 1], [1, 4, 8], [1, warps, 1], [2, 1, 0])
 
 
 @gluon.jit
@@ -50,17 +52,8 @@ def per_item(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def item_numbers(ITEMS: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, ITEMS, gl.SliceLayout(1, gl.SliceLayout(2, sums_layout(gl.num_warps()))))
-
-
-@gluon.jit
-def _widen(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    if values.dtype.is_fp8() and DTYPE == gl.bfloat16:
-        wide = gl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [values.to(gl.int8, bitcast=True)], gl.bfloat16, True, 4)
-    else:
-        wide = values.to(DTYPE)
-    return wide
+def item_numbers() -> gl.tensor:
+    return gl.arange(0, gl.num_warps(), gl.SliceLayout(1, gl.SliceLayout(2, sums_layout(gl.num_warps()))))
 
 
 @gluon.jit
@@ -72,7 +65,10 @@ def load_inputs(rows: gl.tensor, present: gl.tensor, block: gl.tensor, INPUTS: g
         start = per_item(block, LAYOUT) * BLOCK + i * GRANULE
         inside = present & (start < INPUTS) if INPUTS % BLOCK and i else present
         values = gl.load(rows + start + along(GRANULE, 1, LAYOUT), inside, 0.0)
-        granules += (_widen(values, gl.float16 if values.dtype == gl.float16 else gl.bfloat16),)
+        if values.dtype.is_fp8():
+            codes = values.to(gl.int8, bitcast=True)
+            values = gl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [codes], gl.bfloat16, True, 4)
+        granules += (values,)
     return granules
 
 
@@ -80,58 +76,75 @@ def load_inputs(rows: gl.tensor, present: gl.tensor, block: gl.tensor, INPUTS: g
 def load_weights(
     matrix: Matrix, expert: gl.tensor, output: gl.tensor, block: gl.tensor, live: gl.tensor, INPUTS: gl.constexpr
 ) -> gl.tuple:
-    """What `multiply` needs for the 16 rows from `output` on. Loading stands apart, so that it can be done early."""
+    """Two granules of the 16 rows from `output` on, then their scales.
+
+    Nothing is computed from what is loaded, so a loop can load a turn ahead and not stall. Weights are loaded as
+    words, because a loop would carry each smaller value in a register of its own.
+    """
     SUMS: gl.constexpr = sums_layout(gl.num_warps())
-    STORED_AS: gl.constexpr = matrix.data.dtype.element_ty
-    row = matrix.first + output * matrix.step
-    expert = expert.to(gl.int64)
-    loaded = ()
-    if STORED_AS == gl.int32:
-        WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [gl.num_warps(), 1, 1], [2, 1, 0])
-        words = matrix.data + expert * matrix.strides[0] + (row // STRIP * matrix.strides[1] + block * 256)
-        scales = matrix.scale + expert * matrix.scale_strides[0] + (row // STRIP * matrix.scale_strides[1] + block * 64)
-        words, scales = per_item(words, WORDS), per_item(scales.to(gl.pointer_type(gl.int32)), WORDS)
-        for i in gl.static_range(2):
-            inside = per_item(live & (block * BLOCK + GRANULE < INPUTS) if INPUTS % BLOCK and i else live, WORDS)
-            at = i * 128 + along(8, 1, WORDS) * 16 + along(16, 2, WORDS)
-            loaded += (
-                gl.load(words + at, inside, 0, eviction_policy="evict_first"),
-                gl.load(scales + i * 8 + along(8, 1, WORDS), inside, 0),
-            )
-        rows = row + along(STRIP, 1, SUMS)
-        loaded += (load_row_factors(matrix, per_item(expert, SUMS), rows, INPUTS, per_item(live, SUMS)),)
+    WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [gl.num_warps(), 1, 1], [2, 1, 0])
+    PER_WORD: gl.constexpr = 32 // matrix.data.dtype.element_ty.primitive_bitwidth
+    expert, row = expert.to(gl.int64), matrix.first + output * matrix.step
+    inside = per_item(live, WORDS)
+    second_inside = per_item(live & (block * BLOCK + GRANULE < INPUTS), WORDS) if INPUTS % BLOCK else inside
+    if PER_WORD == 1:
+        start = matrix.data + expert * matrix.strides[0] + (row // STRIP * matrix.strides[1] + block * 256)
+        words = per_item(start, WORDS) + (along(8, 1, WORDS) * 16 + along(16, 2, WORDS))
+        start = matrix.scale + expert * matrix.scale_strides[0] + (row // STRIP * matrix.scale_strides[1] + block * 64)
+        scale_words = per_item(start.to(gl.pointer_type(gl.int32)), WORDS) + along(8, 1, WORDS)
+        excess = excess_at(matrix, per_item(expert, SUMS), row + along(STRIP, 1, SUMS), INPUTS)
+        scales = gl.load(scale_words, inside, 0), gl.load(scale_words + 8, second_inside, 0)
+        scales += (gl.load(excess, per_item(live, SUMS), 0),)
     else:
-        LAYOUT: gl.constexpr = operand_layout(0, gl.num_warps(), STORED_AS)
-        corner = per_item(matrix.data + expert * matrix.strides[0] + block * BLOCK, LAYOUT)
-        corner += (row + along(STRIP, 1, LAYOUT) * matrix.step).to(gl.int64) * matrix.strides[1]
-        for i in gl.static_range(2):
-            inside = per_item(live & (block * BLOCK + GRANULE < INPUTS) if INPUTS % BLOCK and i else live, LAYOUT)
-            loaded += (gl.load(corner + i * GRANULE + along(GRANULE, 2, LAYOUT), inside, 0.0, eviction_policy="evict_first"),)
+        start = per_item(matrix.data + expert * matrix.strides[0] + block * BLOCK, WORDS)
+        start += (row + along(STRIP, 1, WORDS) * matrix.step).to(gl.int64) * matrix.strides[1]
+        words = start.to(gl.pointer_type(gl.int32)) + along(GRANULE // PER_WORD, 2, WORDS)
+        scales = ()
         if matrix.scale is not None:
             at = row // 128 * matrix.scale_strides[1] + block * matrix.scale_strides[2]
-            loaded += (per_item(gl.load(matrix.scale + expert * matrix.scale_strides[0] + at, live, 0.0), SUMS),)
-    return loaded
+            scales = (gl.load(matrix.scale + expert * matrix.scale_strides[0] + at, live, 0.0),)
+    first = gl.load(words, inside, 0, eviction_policy="evict_first")
+    second = gl.load(
+        words + (128 if PER_WORD == 1 else GRANULE // PER_WORD), second_inside, 0, eviction_policy="evict_first"
+    )
+    return (first, second) + scales  # noqa: RUF005 - a kernel cannot unpack into a tuple
 
 
 @gluon.jit
-def multiply(weights: gl.tuple, inputs: gl.tuple) -> gl.tensor:
+def multiply(weights: gl.tuple, inputs: gl.tuple, STORED_AS: gl.constexpr) -> gl.tensor:
     """[items, 16, 8], with the weights' scales applied."""
     SUMS: gl.constexpr = sums_layout(gl.num_warps())
     sums = gl.zeros([inputs[0].shape[0], STRIP, TOKENS], gl.float32, SUMS)
     for i in gl.static_range(2):
-        if weights[0].dtype == gl.int32:
-            values = decode(weights[2 * i], weights[2 * i + 1])
-            values = gl.convert_layout(values, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+        if gl.int32 == STORED_AS:
+            values = decode(weights[i], weights[2 + i])
+        elif gl.float8e4nv == STORED_AS:
+            low, high = gl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [weights[i]], (gl.int32, gl.int32), True, 1)
+            values = _split_words(_alternate(low, high)).to(gl.bfloat16, bitcast=True)
         else:
-            values = _widen(weights[i], inputs[i].dtype)
+            values = _split_words(weights[i]).to(STORED_AS, bitcast=True)
+        values = gl.convert_layout(values, operand_layout(0, gl.num_warps(), STORED_AS), assert_trivial=True)
         sums = mma_v2(values, inputs[i], sums)
-    if len(weights) > 2:
-        sums *= weights[len(weights) - 1]
+    if gl.int32 == STORED_AS:
+        sums *= factor_of(weights[4])
+    elif gl.float8e4nv == STORED_AS:
+        sums *= per_item(weights[2], SUMS)
     return sums
 
 
 @gluon.jit
+def _split_words(words: gl.tensor) -> gl.tensor:
+    low, high = gl.inline_asm_elementwise(_SPLIT_WORD, "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
+    return _alternate(low, high)
+
+
+@gluon.jit
+def _alternate(even: gl.tensor, odd: gl.tensor) -> gl.tensor:
+    return gl.join(even, odd).reshape(even.shape[0], even.shape[1], 2 * even.shape[2])
+
+
+@gluon.jit
 def add_up(sums: gl.tensor) -> gl.tensor:
-    """Over the items, in their order. `gl.sum` would spend microseconds on bank conflicts."""
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
-    return gl.sum(gl.allocate_shared_memory(gl.float32, sums.shape, PLAIN, sums).load(gl.constexpr(result_layout(gl.num_warps()).parent)), 0)
+    """Over the items, in their order. `gl.sum` across warps would spend microseconds on bank conflicts."""
+    shared = gl.allocate_shared_memory(gl.float32, sums.shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]), sums)
+    return gl.sum(shared.load(totals_layout(gl.num_warps())), 0)

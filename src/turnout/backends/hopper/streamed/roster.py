@@ -1,7 +1,7 @@
 """The list of experts that a few tokens have chosen. One small program routes them and draws it up.
 
-An entry packs a local expert, a bit for each token that chose it, and the first of those tokens' intermediate rows.
-Entries past the last expert are 0, and the one past all of them counts the experts.
+The list starts with its length, and ends in zeros. An entry packs, from the top: a local expert, the first of its
+intermediate rows (8 bits), and a bit for each token that chose it (8 bits).
 """
 
 from typing import NamedTuple
@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ....device import Gpu
 from ....routing import Gating, Routing
 from ....weights import Experts
 from ...triton.launch import launch
@@ -18,6 +17,8 @@ from ...triton.pdl import release_next
 from ...triton.routing import Gate, address, gate_of, padded, power_of_two, route_tokens
 from ...triton.sorting import Source, bins_of, job_for
 from ..inputs import contiguous
+
+MOST_ROUTES = 64  # with tokens and slots padded to powers of two
 
 
 class Roster(NamedTuple):
@@ -80,7 +81,7 @@ def hopper_roster(
     tl.store(entries + 0 * place, listed, place == ROUTES - 1)
 
 
-def draw_up(routing: Routing | Gating, experts: Experts, gpu: Gpu) -> Roster:
+def draw_up(routing: Routing | Gating, experts: Experts) -> Roster:
     gate, router = None, None
     if isinstance(routing, Gating):
         gate, router = gate_of(routing), routing.router
@@ -91,5 +92,7 @@ def draw_up(routing: Routing | Gating, experts: Experts, gpu: Gpu) -> Roster:
     rows = power_of_two(tokens)
     entries = ids.new_empty(1 + rows * power_of_two(top_k), dtype=torch.int32)
     bins = ids.new_empty((tokens, top_k), dtype=torch.int32)
-    launch(hopper_roster, 1, gate, job.source, entries, bins, tokens, job.offset, job.sizes, router, rows, num_warps=rows)
+    launch(
+        hopper_roster, 1, gate, job.source, entries, bins, tokens, job.offset, job.sizes, router, rows, num_warps=rows
+    )
     return Roster(entries, bins, weights)

@@ -1,6 +1,6 @@
 """The path for all but the smallest batches: routes are sorted by expert, and multiplied in tiles by wgmma."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental.gluon import language as gl
@@ -15,17 +15,17 @@ from ...triton.sorting import route_and_plan
 from ...triton.unrouted import fill_unrouted
 from ..inputs import contiguous, needs_copy, readable
 from ..operands import matrix_of
-from . import kernel
 from .kernel import run_phases
 from .records import Phase, Recipe, Routes
 from .scheduler import hopper_clear_ticket
 
+_FEW_ROWS = 24  # for each expert, on average: up to here, narrower tiles in a deeper ring are faster
 _WEIGHT_AT = {"output": None, "intermediate": "result", "input": "product"}
 
 
 class _Input(NamedTuple):
     rows: torch.Tensor
-    scale: torch.Tensor | None
+    scale: Any  # a tensor for FP8 rows, or None
     terms: int
 
 
@@ -46,14 +46,15 @@ def forward(layer: Layer) -> None:
     (gate, up), down = gate_and_up(experts), Rows(experts.down)
     weight_at, round_to_bf16 = _WEIGHT_AT[experts.weight_on], experts.rounding == "deepseek_v4"
     exact = layer.precision == "high"
-    first = Recipe(x.terms, terms, experts.activation, gate is not None, exact, weight_at, round_to_bf16, gather=True, keep=kernel.TUNE["keep"])
+    first = Recipe(x.terms, terms, experts.activation, gate is not None, exact, weight_at, round_to_bf16, gather=True)
     phases = (
         _phase(x, gate or up, up, intermediate, between.rows, scale, first),
-        _phase(between, down, down, hidden, parts, None, Recipe(terms, round_to_bf16=round_to_bf16, keep=kernel.TUNE["keep"])),
+        _phase(between, down, down, hidden, parts, None, Recipe(terms, round_to_bf16=round_to_bf16)),
     )
     weights = contiguous(routing.weights) if weight_at else None
     work = Routes(plan.offsets, plan.routes, weights, counters, 1, local, routes, plan.rows.shape[1])
-    run_phases(phases, (gate or up, up, down), work, gpu)
+    narrow = routes <= _FEW_ROWS * experts.total_experts and not layer.batch_invariant
+    run_phases(phases, (gate or up, up, down), work, narrow, gpu)
     combine(parts, plan, routing, layer)
 
 
@@ -73,7 +74,8 @@ def grouped_mm(matmul: Matmul) -> None:
     else:
         per_input_row = rows // matmul.x.shape[0]
         work = Routes(plan.offsets, plan.routes, matmul.route_weights, counters, 1, experts, rows, per_input_row)
-    run_phases((_phase(x, weight, weight, outputs, matmul.out, None, recipe),), (weight, weight), work, matmul.gpu)
+    phase = _phase(x, weight, weight, outputs, matmul.out, None, recipe)
+    run_phases((phase,), (weight, weight), work, rows <= _FEW_ROWS * experts, matmul.gpu)
     fill_unrouted(matmul)
 
 

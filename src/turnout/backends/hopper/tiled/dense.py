@@ -8,13 +8,14 @@ from .pieces import SHARE, by_token, count_pieces, piece_tokens, zero_sums
 from .records import HALF, Ring, Tiling
 from .ring import await_full, hand_back, swizzled
 
-TILING = Tiling(widths=(32, 64, 96, 128, 160), step=64, stages=4)
-_BIASED = Tiling(widths=(32, 64, 96, 128), step=64, stages=4)  # the biases take the last of shared memory
+_NARROW = Tiling(widths=(32, 64), step=64, stages=5, burst=2)
+_WIDE = Tiling(widths=(32, 64, 96, 128, 160), step=64, stages=4, burst=2)
+_BIASED = Tiling(widths=(32, 64, 96, 128), step=64, stages=4, burst=2)  # _WIDE leaves no room for biases
 load_scales = None
 
 
-def tiling(terms: int, biased: bool) -> Tiling:
-    return _BIASED if biased else TILING
+def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
+    return _NARROW if narrow else _BIASED if biased else _WIDE
 
 
 @gluon.jit
@@ -25,7 +26,13 @@ def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def multiply(
-    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr, WIDTH: gl.constexpr, RUN: gl.constexpr
+    ring: Ring,
+    step: gl.tensor,
+    steps: gl.tensor,
+    TERMS: gl.constexpr,
+    GROUP: gl.constexpr,
+    WIDTH: gl.constexpr,
+    RUN: gl.constexpr,
 ) -> gl.tuple:
     """One step's products stay in flight while the next step's are issued."""
     PIECES: gl.constexpr = count_pieces(WIDTH)

@@ -129,7 +129,7 @@ def _store(
         target = phase.out + tile.first_row.to(gl.int64) * stride + ((row * stride)[:, None] + column[None, :])
     for term in gl.static_range(gl.constexpr(RECIPE.terms_out)):
         rounded = values.to(DTYPE)
-        gl.store(target + term * phase.outputs, _along_rows(rounded), inside, eviction_policy=RECIPE.keep)
+        gl.store(target + term * phase.outputs, _along_rows(rounded), inside)
         values -= rounded.to(gl.float32)
 
 

@@ -10,12 +10,15 @@ from .pieces import SHARE, accumulator_layout, by_token, count_pieces, piece_row
 from .records import HALF, Phase, Ring, Tiling
 from .ring import await_full, hand_back, swizzled, tokens_in
 
-_ONE_TERM = Tiling(widths=(32, 64, 96, 128), step=128, stages=4, run=32)
+_NARROW = Tiling(widths=(32, 64), step=128, stages=5, run=32, burst=2)
+_WIDE = Tiling(widths=(32, 64, 96, 128), step=128, stages=4, run=32, burst=2)
 _TWO_TERMS = Tiling(widths=(32, 64, 96, 128), step=128, stages=3, run=32)
 
 
-def tiling(terms: int, biased: bool) -> Tiling:
-    return _ONE_TERM if terms == 1 else _TWO_TERMS
+def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
+    if terms == 2:
+        return _TWO_TERMS
+    return _NARROW if narrow else _WIDE
 
 
 @gluon.jit
@@ -46,7 +49,13 @@ def _scale_at(half: gl.tuple, expert: gl.tensor, column: gl.tensor, k: gl.tensor
 
 @gluon.jit
 def multiply(
-    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr, WIDTH: gl.constexpr, RUN: gl.constexpr
+    ring: Ring,
+    step: gl.tensor,
+    steps: gl.tensor,
+    TERMS: gl.constexpr,
+    GROUP: gl.constexpr,
+    WIDTH: gl.constexpr,
+    RUN: gl.constexpr,
 ) -> gl.tuple:
     if WIDTH == 2 * SHARE:
         sums = _multiply_by_tokens(ring, step, steps, TERMS, GROUP)
@@ -125,4 +134,6 @@ def _weight_scale(ring: Ring, stage: gl.tensor, QUARTER: gl.constexpr) -> gl.ten
 @gluon.jit
 def _add_scaled(total: gl.tensor, part: gl.tensor, scale: gl.tensor) -> gl.tensor:
     """Marked impure: else LLVM sinks it below the next wgmma, two parts stay alive, and registers spill."""
-    return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, total], gl.float32, False, 1)
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, total], gl.float32, False, 1
+    )

@@ -14,21 +14,20 @@ from ....formats.mxfp4 import packed
 from ....weights import Rows
 from ...triton.launch import launch
 from ..intrinsics import run
-from ..operands import row_bytes
-from ..prefetch import prefetch_rows, thread_numbers
 from . import dense, fp8_block, mxfp4
+from .eviction import with_policies
 from .loaders import load_tokens, load_weights
 from .mailbox import PLAIN, allocate_mailbox
 from .multiplier import multiply_tiles
 from .records import CHUNK, HALF, Phase, Routes, Tiling, count
 from .ring import allocate_ring
-from .scheduler import column_tiles, schedule
+from .scheduler import schedule
 
-TUNE = {"keep": "", "early": 512}
 LOOPS: dict[str, Any] = {"dense": dense, "fp8_block": fp8_block, "mxfp4_packed": mxfp4}
 
 
-@gluon.jit(do_not_specialize=["lead", "experts", "rows", "per_input_row", "scale_row_stride", "scale_block_stride", "early"])
+@with_policies
+@gluon.jit(do_not_specialize=["lead", "experts", "rows", "per_input_row", "scale_row_stride", "scale_block_stride"])
 def hopper_tiled_gemm(
     low: gl.base_value,
     high: gl.base_value,
@@ -41,36 +40,22 @@ def hopper_tiled_gemm(
     per_input_row: gl.tensor,
     scale_row_stride: gl.tensor,
     scale_block_stride: gl.tensor,
-    early: gl.tensor,
     ALLOCATE: gl.constexpr,
     LOAD_SCALES: gl.constexpr,
     MULTIPLY: gl.constexpr,
     TILING: gl.constexpr,
 ) -> None:
     """Descriptors, and numbers that must not cause a new compilation, only work as arguments of their own."""
-    _guess_first_tile(phases[0], experts, early)
     _run_roles(
         phases,
         ((low, high), (down, down)),
         ((scale_row_stride, scale_block_stride), (gl.cdiv(phases[0].outputs, HALF), 1)),
-        Routes(*arrays, lead, experts, rows, per_input_row),
+        Routes(arrays[0], arrays[1], arrays[2], arrays[3], lead, experts, rows, per_input_row),
         ALLOCATE,
         LOAD_SCALES,
         MULTIPLY,
         TILING,
     )
-
-
-@gluon.jit
-def _guess_first_tile(phase: Phase, experts: gl.tensor, size: gl.tensor) -> None:
-    """Memory is idle while routes are sorted. If the lowest experts have any, their weights are the first needed."""
-    columns = column_tiles(phase)
-    expert = gl.program_id(0) // columns
-    output = gl.program_id(0) % columns * (HALF if phase.recipe.gated else 2 * HALF) + thread_numbers()
-    wanted = (expert < experts) & (size > 0)
-    prefetch_rows(phase.low, expert, output, size, wanted & (output < phase.outputs))
-    output += 0 if phase.recipe.gated else HALF
-    prefetch_rows(phase.high, expert, output, size, wanted & (output < phase.outputs))
 
 
 @gluon.jit
@@ -99,30 +84,29 @@ def _run_roles(
             (schedule, (mail, phases, work, TILING)),
         ],
         [4, 2, 1, 1],
-        [232, 40, 40, 40] if TILING.blocks == 1 else [104, 32, 32, 32],
+        [232, 40, 40, 40],
     )
 
 
-def run_phases(
-    phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Routes, gpu: Gpu
-) -> None:
+def run_phases(phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Routes, narrow: bool, gpu: Gpu) -> None:
     """`matrices` are the first phase's low and high halves, then the second phase's weight if there is one."""
     loop, x_scale = LOOPS[matrices[0].weight.format], phases[0].x_scale
-    tiling = loop.tiling(phases[-1].recipe.value.terms_in, any([rows.weight.bias is not None for rows in matrices]))
+    tiling = loop.tiling(
+        narrow, phases[-1].recipe.value.terms_in, any([rows.weight.bias is not None for rows in matrices])
+    )
     outputs = phases[0].outputs, phases[0].outputs, phases[-1].outputs
     descriptors = [_describe(rows, each, tiling) for rows, each in zip(matrices, outputs, strict=False)]
     launch(
         hopper_tiled_gemm,
-        gpu.multiprocessors * tiling.blocks,
+        gpu.multiprocessors,
         *(descriptors if len(descriptors) == 3 else (*descriptors, None)),
         phases,
         tuple(work[:4]),
         *work[4:],
         *((0, 0) if x_scale is None else x_scale.stride()),
-        min(TUNE["early"] // tiling.blocks, row_bytes(matrices[0].weight)),
         *(loop.allocate, loop.load_scales, loop.multiply, tiling),
         num_warps=4,
-        maxnreg=168 if tiling.blocks == 1 else 80,
+        maxnreg=168,
         launch_pdl=True,
     )
 

@@ -5,10 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..intrinsics import arrive_after_copies, async_load, load_acquire, opaque, tma_load
+from .eviction import make_policy, note_policy
 from .mailbox import await_phase, await_signal, read, signal
-from .records import CHUNK, HALF, Mailbox, Phase, Ring, Routes, Tile, count
+from .records import CHUNK, HALF, Mailbox, Phase, Ring, Routes, Tile, column_tiles, count
 from .ring import await_empty, tokens_in
 
+BURST_ROWS = gl.constexpr(64)  # wider tiles are bound by the tensor cores, and need every stage in flight
 NOTICE = gl.constexpr(3)  # steps before a tile's last load at which the next is asked for
 
 
@@ -19,35 +21,49 @@ def load_weights(
     """One warp. TMA fills what lies beyond a matrix with zeros, so no size has to be a multiple of the tile's."""
     turn, step = 0, 0
     for P in gl.static_range(count(phases.type)):
-        steps = gl.cdiv(phases[P].inputs, TILING.step)
         while await_phase(mail, turn) == P:
-            tile = read(mail, turn)
-            columns = tile.column, tile.column + (0 if phases[P].recipe.gated else HALF)
-            for k in range(steps):
-                stage = await_empty(ring, step + k)
-                if TILING.pair:
-                    if (k % 2 == 0) & (tile.rows <= 64):
-                        await_empty(ring, step + k + 1)
-                _copy_weights(ring, stage, descriptors[P], tile.expert, columns, k)
-                if LOAD_SCALES is not None:
-                    LOAD_SCALES(ring.weight_scales.index(stage), phases[P], tile.expert, columns, k)
-                arrive_after_copies(ring.full.index(stage))
-                if k == gl.maximum(steps - NOTICE, 0):
-                    signal(mail.wanted, turn)
-            step += steps
+            _copy_weights(mail, ring, turn, step, read(mail, turn), phases[P], descriptors[P], LOAD_SCALES, TILING)
+            step += gl.cdiv(phases[P].inputs, TILING.step)
             turn += 1
 
 
 @gluon.jit
 def _copy_weights(
-    ring: Ring, stage: gl.tensor, halves: gl.tuple, expert: gl.tensor, columns: gl.tuple, k: gl.tensor
+    mail: Mailbox,
+    ring: Ring,
+    turn: gl.tensor,
+    step: gl.tensor,
+    tile: Tile,
+    phase: Phase,
+    descriptors: gl.tuple,
+    LOAD_SCALES: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> None:
-    BOX: gl.constexpr = halves[0].block_type
-    mbarrier.expect(ring.full.index(stage), 2 * BOX.nbytes)
-    for i in gl.static_range(2):
-        corner = [expert, columns[i] // (HALF // BOX.shape[1]), k * BOX.shape[2]]
-        target = ring.weights.index(2 * stage + i)._reinterpret(halves[i].dtype, BOX.shape, halves[i].layout)
-        tma_load(halves[i], corner, ring.full.index(stage), target)
+    BOX: gl.constexpr = descriptors[0].block_type
+    steps = gl.cdiv(phase.inputs, TILING.step)
+    columns = tile.column, tile.column + (0 if phase.recipe.gated else HALF)
+    policy = make_policy(tile.siblings == 1)
+    burst = gl.where(tile.rows <= BURST_ROWS, TILING.burst, 1)
+    for first in range(0, steps, burst):
+        end = gl.minimum(first + burst, steps)
+        for k in range(first, end):
+            mbarrier.expect(ring.full.index(await_empty(ring, step + k)), 2 * BOX.nbytes)
+        for half in gl.static_range(2):
+            for k in range(first, end):
+                stage = (step + k) % TILING.stages
+                corner = [tile.expert, columns[half] // (HALF // BOX.shape[1]), k * BOX.shape[2]]
+                target = ring.weights.index(2 * stage + half)._reinterpret(
+                    BOX.element_ty, BOX.shape, descriptors[0].layout
+                )
+                note_policy(policy)
+                tma_load(descriptors[half], corner, ring.full.index(stage), target)
+        for k in range(first, end):
+            stage = (step + k) % TILING.stages
+            if LOAD_SCALES is not None:
+                LOAD_SCALES(ring.weight_scales.index(stage), phase, tile.expert, columns, k)
+            arrive_after_copies(ring.full.index(stage))
+            if k == gl.maximum(steps - NOTICE, 0):
+                signal(mail.wanted, turn)
 
 
 @gluon.jit
@@ -61,7 +77,7 @@ def load_tokens(
             tile = read(mail, turn)
             await_signal(mail.described, turn)
             if P > 0:
-                while load_acquire(work.counters + 1 + tile.expert) < tile.awaited:
+                while load_acquire(work.counters + 1 + tile.expert) < tile.siblings * column_tiles(phases[0]):
                     pass
             _copy_rows(mail, ring, turn, step, tile, phases[P], scale_strides[P], TILING)
             step += gl.cdiv(phases[P].inputs, TILING.step)
@@ -95,12 +111,13 @@ def _copy_rows(
     UNIT: gl.constexpr = 128 // phase.x.dtype.element_ty.primitive_bitwidth  # values in 16 bytes
     COPY: gl.constexpr = gl.BlockedLayout([1, UNIT], [4, 8], [2, 1], [1, 0])
     SCALES: gl.constexpr = gl.BlockedLayout([1], [32], [2], [0])
-    # Offsets count 16-byte units, so that they reach 32 GiB in one register each.
     column = gl.arange(0, TILING.step, gl.SliceLayout(0, COPY))[None, :]
-    starts, scale_starts = (), ()
+    in_line = column // UNIT % 8  # a thread's place in a 128-byte line
+    rest = column // (8 * UNIT) * (8 * UNIT) + column % UNIT  # the same for every thread
+    starts, scale_starts = (), ()  # starts count 16-byte units, so that one register reaches 32 GiB
     for chunk in gl.static_range(CHUNKS):
         rows = _source_rows(mail, turn, tile, phase, chunk, gl.SliceLayout(1, COPY))[:, None]
-        starts += (opaque(rows * (phase.x_stride // UNIT) + column % (8 * UNIT) // UNIT),)
+        starts += (opaque(rows * (phase.x_stride // UNIT) + in_line),)
         if phase.x_scale is not None:
             scale_starts += (_source_rows(mail, turn, tile, phase, chunk, SCALES) * scale_strides[0],)
 
@@ -111,7 +128,7 @@ def _copy_rows(
             if chunk * CHUNK < tile.rows:
                 for term in gl.static_range(gl.constexpr(phase.recipe.terms_in)):
                     along = (term * phase.inputs + k * TILING.step) // UNIT
-                    source = phase.x + (starts[chunk] + along).to(gl.int64) * UNIT + (column // (8 * UNIT) * (8 * UNIT) + column % UNIT)
+                    source = phase.x + (starts[chunk] + along).to(gl.int64) * UNIT + rest
                     source = gl.max_contiguous(gl.multiple_of(source, [16, 16]), [1, UNIT])
                     async_load(tokens_in(ring, stage, chunk * CHUNK, CHUNK, term), source, inside)
                 if phase.x_scale is not None:

@@ -61,8 +61,8 @@ def await_phase(mail: Mailbox, turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def read(mail: Mailbox, turn: gl.tensor) -> Tile:
-    phase, expert, column, first_row, rows, awaited = [_field(mail, turn, i) for i in (0, 1, 2, 3, 4, 5)]
-    return Tile(phase, expert, column // HALF * HALF, first_row, rows, awaited)  # known alignment gives wide stores
+    phase, expert, column, first_row, rows, siblings = [_field(mail, turn, i) for i in (0, 1, 2, 3, 4, 5)]
+    return Tile(phase, expert, column // HALF * HALF, first_row, rows, siblings)  # known alignment gives wide stores
 
 
 @gluon.jit

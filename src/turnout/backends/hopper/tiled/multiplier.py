@@ -44,7 +44,17 @@ def _multiply_tile(
 ) -> None:
     for i in gl.static_range(len(TILING.widths)):
         if (tile.rows > (TILING.widths[i - 1] if i else 0)) & (tile.rows <= TILING.widths[i]):
-            sums = MULTIPLY(ring, step, gl.cdiv(phase.inputs, TILING.step), phase.recipe.terms_in, GROUP, TILING.widths[i], TILING.run)
+            sums = MULTIPLY(
+                ring,
+                step,
+                gl.cdiv(phase.inputs, TILING.step),
+                phase.recipe.terms_in,
+                GROUP,
+                TILING.widths[i],
+                TILING.run,
+            )
             await_signal(mail.described, turn)
             for j in gl.static_range(len(sums) // 2):
-                finish(sums[j], sums[len(sums) // 2 + j], mail, turn, tile, phase, work, peaks, GROUP, j * sums[0].shape[0])
+                finish(
+                    sums[j], sums[len(sums) // 2 + j], mail, turn, tile, phase, work, peaks, GROUP, j * sums[0].shape[0]
+                )

@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma, warpgroup_mma_wait
 
 from ..intrinsics import async_load
 from ..mxfp4 import GRANULE, STRIP, decode
@@ -15,11 +15,12 @@ STRIPS = gl.constexpr(HALF // STRIP)
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0]))  # a strip for each warp
 
-TILING = Tiling(widths=(16, 32, 64, 96, 128), step=128, stages=4)
+_NARROW = Tiling(widths=(8, 16, 32, 64), step=128, stages=6)
+_WIDE = Tiling(widths=(16, 32, 64, 96, 128), step=128, stages=4)
 
 
-def tiling(terms: int, biased: bool) -> Tiling:
-    return TILING
+def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
+    return _NARROW if narrow else _WIDE
 
 
 @gluon.jit
@@ -27,7 +28,9 @@ def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
     ROWS: gl.constexpr = 8 * TILING.step // GRANULE
     return (
         gl.allocate_shared_memory(gl.int32, [2 * TILING.stages, STRIPS, ROWS, 16], _ROW_MAJOR),
-        gl.allocate_shared_memory(gl.int32, [TILING.stages, 2 * STRIPS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
+        gl.allocate_shared_memory(
+            gl.int32, [TILING.stages, 2 * STRIPS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+        ),
     )
 
 
@@ -48,12 +51,68 @@ def load_scales(
 
 @gluon.jit
 def _strip_scales(half: Matrix, expert: gl.tensor, column: gl.tensor) -> gl.tensor:
-    return half.scale + expert.to(gl.int64) * half.scale_strides[0] + (half.first + column) // STRIP * half.scale_strides[1]
+    return (
+        half.scale
+        + expert.to(gl.int64) * half.scale_strides[0]
+        + (half.first + column) // STRIP * half.scale_strides[1]
+    )
 
 
 @gluon.jit
 def multiply(
-    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr, WIDTH: gl.constexpr, RUN: gl.constexpr
+    ring: Ring,
+    step: gl.tensor,
+    steps: gl.tensor,
+    TERMS: gl.constexpr,
+    GROUP: gl.constexpr,
+    WIDTH: gl.constexpr,
+    RUN: gl.constexpr,
+) -> gl.tuple:
+    if WIDTH == 8:
+        sums = _multiply_by_warps(ring, step, steps, GROUP, WIDTH)
+    else:
+        sums = _multiply_by_warpgroup(ring, step, steps, GROUP, WIDTH)
+    return by_token(sums, RUN)
+
+
+@gluon.jit
+def _decode_share(
+    ring: Ring, stage: gl.tensor, WHICH: gl.constexpr, GROUP: gl.constexpr, INDEX: gl.constexpr
+) -> gl.tensor:
+    """One granule of the warpgroup's rows of a half."""
+    words = ring.weights.index(2 * stage + WHICH).slice(GROUP * 4, 4).slice(8 * INDEX, 8, 1)
+    scales = ring.weight_scales.index(stage).slice(WHICH * STRIPS + GROUP * 4, 4).slice(8 * INDEX, 8, 1)
+    return decode(words.load(_WORDS), scales.load(gl.SliceLayout(2, _WORDS))[:, :, None]).reshape(SHARE, GRANULE)
+
+
+@gluon.jit
+def _multiply_by_warps(
+    ring: Ring, step: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.tuple:
+    """For 8 tokens the older mma is faster, as the decoding never waits for it."""
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
+    low = gl.zeros([SHARE, WIDTH], gl.float32, LAYOUT)
+    high = gl.zeros_like(low)
+    for k in range(steps):
+        stage = await_full(ring, step + k)
+        for granule in gl.static_range(ring.weights.shape[2] // 8):
+            tokens = piece_tokens(ring, stage, WIDTH, 0, 0).slice(granule * GRANULE, GRANULE, 1)
+            tokens = tokens.permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
+            weights = _decode_share(ring, stage, 0, GROUP, granule)
+            low = mma_v2(
+                gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True), tokens, low
+            )
+            weights = _decode_share(ring, stage, 1, GROUP, granule)
+            high = mma_v2(
+                gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True), tokens, high
+            )
+        hand_back(ring, step + k, True)
+    return low, high
+
+
+@gluon.jit
+def _multiply_by_warpgroup(
+    ring: Ring, step: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.tuple:
     """Each decode overlaps the products before it. None is in flight between steps, or ptxas serialises them all."""
     PIECES: gl.constexpr = count_pieces(WIDTH)
@@ -65,14 +124,16 @@ def multiply(
         for granule in gl.static_range(GRANULES):
             before, issued = issued, ()
             for half in gl.static_range(2):
-                words = ring.weights.index(2 * stage + half).slice(GROUP * 4, 4).slice(8 * granule, 8, 1)
-                scales = ring.weight_scales.index(stage).slice(half * STRIPS + GROUP * 4, 4).slice(8 * granule, 8, 1)
-                weights = decode(words.load(_WORDS), scales.load(gl.SliceLayout(2, _WORDS))[:, :, None]).reshape(SHARE, GRANULE)
+                weights = _decode_share(ring, stage, half, GROUP, granule)
                 for i in gl.static_range(PIECES):
-                    operand = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[i].type.layout, 2), assert_trivial=True)
+                    operand = gl.convert_layout(
+                        weights, gl.DotOperandLayout(0, sums[i].type.layout, 2), assert_trivial=True
+                    )
                     tokens = piece_tokens(ring, stage, WIDTH, i, 0).slice(granule * GRANULE, GRANULE, 1)
-                    issued += (warpgroup_mma(operand, tokens.permute((1, 0)), before[half * PIECES + i], is_async=True),)
+                    issued += (
+                        warpgroup_mma(operand, tokens.permute((1, 0)), before[half * PIECES + i], is_async=True),
+                    )
                     fragments += (operand,)
         sums = warpgroup_mma_wait(0, deps=issued + fragments)[: 2 * PIECES]
         hand_back(ring, step + k, True)
-    return by_token(sums, RUN)
+    return sums

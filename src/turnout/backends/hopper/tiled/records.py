@@ -31,8 +31,7 @@ class Tiling:
     step: int  # inputs in a stage of the ring
     stages: int
     run: int = 64  # tokens that leave the registers at a time, through shared memory
-    blocks: int = 1  # on each multiprocessor
-    pair: bool = False
+    burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,6 @@ class Recipe:
     weight_at: str | None = None  # the route's weight multiplies the "product", before the bias, or the "result"
     round_to_bf16: bool = False  # on both sides of the activation, as DeepSeek-V4 does
     gather: bool = False  # inputs are in token or route order, not sorted
-    keep: str = ""
     scatter: bool = False  # outputs are in route order
 
 
@@ -107,4 +105,9 @@ class Tile(NamedTuple):
     column: Any  # the first output
     first_row: Any
     rows: Any
-    awaited: Any  # how many tiles of the phase before hold this expert's inputs
+    siblings: Any  # the tiles that share this expert's rows out, this one among them
+
+
+@gluon.jit
+def column_tiles(phase: Phase) -> gl.tensor:
+    return gl.cdiv(phase.outputs, HALF if phase.recipe.gated else 2 * HALF)

@@ -9,7 +9,6 @@ from .mailbox import PLAIN, allocate_barriers
 from .records import HALF, Ring
 
 
-
 @gluon.constexpr_function
 def swizzled(dtype: gl.dtype) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(128, dtype.primitive_bitwidth)
@@ -41,7 +40,9 @@ def allocate_ring(
 
 
 @gluon.jit
-def tokens_in(ring: Ring, stage: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr, TERM: gl.constexpr) -> gl.shared_memory_descriptor:
+def tokens_in(
+    ring: Ring, stage: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr, TERM: gl.constexpr
+) -> gl.shared_memory_descriptor:
     return ring.tokens[ROW // HALF + TERM].index(stage).slice(ROW % HALF, ROWS)
 
 

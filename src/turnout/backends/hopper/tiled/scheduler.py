@@ -8,10 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..intrinsics import LANES
-from ..mxfp4 import load_row_factors
+from ..mxfp4 import excess_at, factor_of
 from ..operands import Matrix
 from .mailbox import await_signal, post, signal
-from .records import CHUNK, HALF, Mailbox, Phase, Routes, Tile, count
+from .records import CHUNK, HALF, Mailbox, Phase, Routes, Tile, column_tiles, count
 
 WINDOW = gl.constexpr(128)  # experts looked at in one go
 BAND = gl.constexpr(16)  # row tiles that run side by side, so that blocks share both weights and rows through L2
@@ -30,7 +30,7 @@ def schedule(mail: Mailbox, phases: gl.tuple, work: Routes, TILING: gl.constexpr
     for P in gl.static_range(count(phases.type)):
         end = begin + row_tiles * column_tiles(phases[P])
         while ticket < end:
-            tile = _locate(work, ticket - begin, phases, P, CHUNKS)
+            tile = _locate(work, ticket - begin, phases[P], P, CHUNKS)
             post(mail, turn, tile)
             _describe(mail, turn, tile, phases[P], work, CHUNKS)
             _retire(mail, turn - 1, work, owed)
@@ -55,11 +55,6 @@ def _retire(mail: Mailbox, turn: gl.tensor, work: Routes, owed: gl.tensor) -> No
         await_signal(mail.finished, turn)
         if owed >= 0:
             gl.atomic_add(work.counters + 1 + owed, 1, sem="release")
-
-
-@gluon.jit
-def column_tiles(phase: Phase) -> gl.tensor:
-    return gl.cdiv(phase.outputs, HALF if phase.recipe.gated else 2 * HALF)
 
 
 @gluon.jit
@@ -95,9 +90,9 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _locate(work: Routes, item: gl.tensor, phases: gl.tuple, P: gl.constexpr, CHUNKS: gl.constexpr) -> Tile:
+def _locate(work: Routes, item: gl.tensor, phase: Phase, P: gl.constexpr, CHUNKS: gl.constexpr) -> Tile:
     """An expert's rows are cut into tiles of nearly equal width, since a narrow tile loads as many weights."""
-    columns = column_tiles(phases[P])
+    columns = column_tiles(phase)
     expert, before, first_row, rows = _find_expert(work, item // columns, CHUNKS)
     column = item - before * columns
     tiles = gl.cdiv(rows, CHUNKS * CHUNK)
@@ -111,8 +106,8 @@ def _locate(work: Routes, item: gl.tensor, phases: gl.tuple, P: gl.constexpr, CH
         skipped = (index * least + gl.minimum(index, wider)) * CHUNK
         first_row += skipped
         rows = gl.minimum((least + (index < wider).to(gl.int32)) * CHUNK, rows - skipped)
-    column *= HALF if phases[P].recipe.gated else 2 * HALF
-    return Tile(P, expert, column, first_row, rows, tiles * column_tiles(phases[0]))
+    column *= HALF if phase.recipe.gated else 2 * HALF
+    return Tile(P, expert, column, first_row, rows, tiles)
 
 
 @gluon.jit
@@ -125,7 +120,9 @@ def _describe(mail: Mailbox, turn: gl.tensor, tile: Tile, phase: Phase, work: Ro
             row = gl.minimum(chunk * CHUNK + gl.arange(0, CHUNK, LANES), tile.rows - 1)
             routes += (gl.load(work.routes + tile.first_row + row),)
     _describe_half(mail, 2 * slot, tile.expert, tile.column, phase.low, phase)
-    _describe_half(mail, 2 * slot + 1, tile.expert, tile.column + (0 if phase.recipe.gated else HALF), phase.high, phase)
+    _describe_half(
+        mail, 2 * slot + 1, tile.expert, tile.column + (0 if phase.recipe.gated else HALF), phase.high, phase
+    )
     for chunk in gl.static_range(len(routes)):
         mail.sources.index(slot * CHUNKS + chunk).store(routes[chunk] // work.per_input_row)
     signal(mail.described, turn)
@@ -139,7 +136,7 @@ def _describe_half(
     inside, row = column < phase.outputs, half.first + column * half.step
     expert = expert.to(gl.int64)
     if half.data.dtype.element_ty == gl.int32:
-        mail.factor.index(slot).store(load_row_factors(half, expert, row, phase.inputs, inside))
+        mail.factor.index(slot).store(factor_of(gl.load(excess_at(half, expert, row, phase.inputs), inside, 0)))
     if half.bias is not None:
         bias = gl.load(half.bias + expert * half.bias_strides[0] + row * half.bias_strides[1], inside, 0.0)
         mail.bias.index(slot).store(bias.to(gl.float32))

@@ -1,0 +1,71 @@
+"""Scripts stand in for a backend's Python on a GPU, so they must launch exactly what it would."""
+
+from importlib import import_module
+
+import pytest
+import torch
+from cases import CASES, Problem
+from compiler import GPUS
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import turnout
+from turnout.backends.triton.launch import record
+from turnout.calls import result_buffer
+from turnout.dispatch import routed_layer
+from turnout.rehearsal import describe, resized
+from turnout.selection import backend, refusal
+
+META = torch.device("meta")
+scripts = import_module("turnout.backends.triton.replay")
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view and "empty" not in operation.__name__:
+            self.seen.add(operation.__name__)
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["triton", "hopper"])
+def test_backends_only_allocate_view_and_launch(name):
+    """Any other operation would run on the stand-ins alone, and be missing from the script."""
+    ran = 0
+    for case in CASES:
+        problem = Problem(case, META, name)
+        ids = torch.empty(len(problem.x), 8, dtype=torch.int64, device=META)[:, :3]
+        routing, x_scale = turnout.Routing(ids, ids.float().T.contiguous().T), problem.tensors.get("x_scale")
+        given = describe(turnout.apply_experts, problem.x, routing, problem.experts, x_scale=x_scale)
+        for call in (describe(turnout.moe, *problem.args, **problem.options), given):
+            for sized in (resized(call, 1), resized(call, 1000)):
+                layer = routed_layer(sized, result_buffer(sized), GPUS[90])
+                if refusal(name, layer) is None:
+                    with record() as launches, Operations() as operations:
+                        backend(name).forward(layer)
+                    assert launches and not operations.seen, case
+                    ran += 1
+    assert ran > len(CASES)
+
+
+@pytest.mark.gpu
+def test_one_script_serves_other_tensors_of_the_same_shapes(device, kernel_backend):
+    problem = Problem(CASES[0], device, kernel_backend)
+    problem.run()
+    written = scripts._write.cache_info().misses
+    problem.original = problem.experts = turnout.Experts(-problem.experts.gate_up.data, problem.experts.down.data * 2)
+    problem.x = problem.x.flip(0)
+    problem.check(problem.run())
+    assert scripts._write.cache_info().misses == written
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_alignment_and_strides_get_scripts_of_their_own(device, kernel_backend, tokens):
+    problem = Problem(CASES[0], device, kernel_backend, tokens)
+    x = problem.x
+    shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    for problem.x in (x, shifted, x.T.contiguous().T):
+        problem.check(problem.run())
