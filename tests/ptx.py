@@ -38,6 +38,7 @@ INSTRUCTIONS = {
     "and.b32": np.bitwise_and,
     "shr.u32": np.right_shift,
     "mul.lo.u32": np.multiply,
+    "popc.b32": np.bitwise_count,
     "prmt.b32": prmt,
     "lop3.b32": lop3,
     "fma.rn.f16x2": paired_fma(torch.float16),

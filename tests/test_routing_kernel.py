@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from turnout import reference
+from turnout.backends.triton import routing
 from turnout.backends.triton.routing import route
 from turnout.device import gpu_of
 from turnout.routing import Gating, Router
@@ -50,6 +51,33 @@ def test_each_kind_of_router(device, experts, router, dtype, biased):
 def test_ties_go_to_the_lower_id_and_negative_logits_rank_right(device):
     logits = torch.cat([randn(4, 128).round(), randn(2, 128) - 10, torch.tensor([[-0.0, 0.0] * 64])])
     assert check(device, logits, Router(8))[0][-1] == list(range(8))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_short_logits_rank_to_the_last_bit(device, dtype):
+    patterns = torch.randint(-(2**15), 2**15, (6, 40), generator=torch.Generator().manual_seed(0), dtype=torch.int16)
+    patterns[1], patterns[2] = patterns[1] & 3, patterns[2] & 3 | -(2**15)  # zeros and subnormals, with ties
+    patterns[3] = patterns[3] & 3 | 0x3C00
+    logits = patterns.view(dtype)
+    logits[4, :6] = torch.tensor([NAN, -INF, -0.0, INF, 0.0, -NAN])
+    logits[5] = NAN
+    ids = route(Gating(logits.to(device), Router(40)), gpu_of(device)).expert_ids
+    assert ids.tolist() == reference.route(logits, Router(40)).expert_ids.tolist()
+
+
+@pytest.mark.parametrize(
+    ("experts", "router", "dtype"),
+    [
+        (128, Router(8), torch.float32),
+        (256, DEEPSEEK, torch.float32),
+        (60, Router(3, renormalize=False), torch.bfloat16),
+    ],
+)
+def test_tokens_that_share_a_warp_get_the_same_bits(device, monkeypatch, experts, router, dtype):
+    logits = randn(21, experts).to(dtype)
+    alone = check(device, logits, router)[1]
+    monkeypatch.setattr(routing, "CROWD", 1)
+    assert torch.equal(check(device, logits, router)[1], alone)
 
 
 def test_tied_groups_and_tied_leaders(device):

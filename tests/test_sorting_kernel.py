@@ -119,7 +119,7 @@ def test_a_routing_comes_back_as_it_is(device):
     assert_sorted(plan, given.expert_ids, 128)
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(1, 1), (8, 1), (256, 2), (16384, 2), (2**27, 2)])
+@pytest.mark.parametrize(("tokens", "expected"), [(1, 1), (8, 1), (256, 2), (16384, 3), (2**27, 3)])
 def test_number_of_launches(tokens, expected):
     with record() as launches:
         sorting.route_and_plan(Gating(torch.empty(tokens, 256, device="meta"), DEEPSEEK), 256, None, H100)

@@ -12,7 +12,7 @@ from .. import Layer, Matmul
 from .combine import combine
 from .gemm import Operand, Schedule, gemm
 from .quantize import BLOCK, quantize_rows
-from .sorting import cut_blocks, route_and_plan
+from .sorting import counts_bytes, route_and_plan
 from .tiles import Tile, choose_tile
 from .unrouted import fill_unrouted
 
@@ -83,7 +83,7 @@ def scratch_bytes(layer: Layer) -> int:
     per_route = inner * dtype.itemsize + scaled * 4 * -(-inner // _LEAST_SCALED_BLOCK)
     per_route += hidden * _parts_dtype(layer).itemsize
     per_route += 16  # an id, a weight and two entries of the plan
-    counts = (cut_blocks(tokens, top_k, 1)[0] + 1) * 4 * max(32, 2 * experts.num_experts)
+    counts = counts_bytes(tokens * top_k, experts.num_experts)
     return tokens * (per_token + top_k * per_route) + counts + _ALLOCATOR_ROUNDING
 
 

@@ -1,4 +1,4 @@
-"""From logits to each token's experts and weights. A warp takes a token, so no reduction needs shared memory."""
+"""From logits to each token's experts and weights. A token stays in one warp, so no reduction needs shared memory."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ from .pdl import await_previous, chained, release_next
 ABSENT = tl.constexpr(-(2**31))  # padding, or chosen already
 DROPPED = tl.constexpr(-(2**31) + 1)  # in a group that lost
 NOT_A_NUMBER = tl.constexpr(-(2**31) + 2)
+
+# A warp per token answers soonest. From this many tokens on, it is the total work that counts, and tokens share a warp.
+CROWD = 2048
 
 
 class Strided(NamedTuple):
@@ -64,8 +67,18 @@ def whole_warps(size: int, groups: int = 1) -> int:
     return max(32, 1 << ((groups - 1).bit_length() + (size // groups - 1).bit_length()))
 
 
+def tokens_per_warp(experts: int, groups: int = 1, most: int = 4) -> int:
+    """As many as leave a thread at most 64 scores."""
+    return max(1, min(most, 2048 // whole_warps(experts, groups)))
+
+
 padded = triton.constexpr_function(power_of_two)
 width = triton.constexpr_function(whole_warps)
+
+
+@triton.constexpr_function
+def log2(power: int) -> int:
+    return power.bit_length() - 1
 
 
 @triton.jit
@@ -92,11 +105,19 @@ def _load_strips(
 
 @triton.jit
 def load_rows(matrix: Strided, token: tl.tensor, E: tl.constexpr, GROUPS: tl.constexpr) -> tl.tensor:
-    """Rows `token` of a [T, E] matrix, as an fp32 tile whose padding is -inf. Give the program a warp per row.
+    """Rows `token` of a [T, E] matrix, as an fp32 tile whose padding is -inf.
 
-    Loaded at once, a row would be spread over several warps. Strips of one element per thread keep it in one.
+    Loaded at once, a row would be spread over several warps. Narrow strips keep it in one, or in a part of one
+    if the program has more rows than warps.
     """
     return _load_strips(matrix, token, E, GROUPS, 0, 32).permute(0, 2, 1).reshape(token.shape[0], width(E, GROUPS))
+
+
+@triton.jit
+def load_slots(matrix: Strided, token: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """Columns `ids` of rows `token`, in fp32, or -inf. Loaded as a matrix, a row would be spread over the warps."""
+    values = tl.load(address(matrix, token[:, None], ids).reshape(ids.numel), valid.reshape(ids.numel), -float("inf"))
+    return values.to(tl.float32).reshape(ids.shape)
 
 
 @triton.jit
@@ -111,9 +132,17 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sum_rows(values: tl.tensor) -> tl.tensor:
+    """In a fixed order, so that a token's weights do not depend on how many threads share it."""
+    for _ in tl.static_range(log2(values.shape[1])):
+        values = tl.sum(values.reshape(values.shape[0], 2, values.shape[1] // 2), 1)
+    return values
+
+
+@triton.jit
 def softmax(logits: tl.tensor, row: tl.tensor) -> tl.tensor:
     peak = _from_order(tl.max(_to_order(row), 1, keep_dims=True))
-    return tl.exp(logits - peak) / tl.sum(tl.exp(row - peak), 1, keep_dims=True)
+    return tl.exp(logits - peak) / _sum_rows(tl.exp(row - peak))
 
 
 @triton.jit
@@ -140,19 +169,34 @@ def _from_order(order: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def take_best(order: tl.tensor, values: tl.tensor | None, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each row's COUNT highest entries, best first: their columns, their `values` (or their own), and the rest."""
-    column, slot = tl.arange(0, order.shape[1])[None, :], tl.arange(0, width(COUNT))[None, :]
-    picks = tl.zeros([order.shape[0], width(COUNT)], tl.int32)
+def _take_best(order: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Each row's COUNT highest entries, best first: their columns, their values, and the rest."""
+    column, slot = tl.arange(0, order.shape[1])[None, :], tl.arange(0, SLOTS)[None, :]
+    picks = tl.zeros([order.shape[0], SLOTS], tl.int32)
     picked = tl.zeros_like(picks)
     for k in range(COUNT + tl.program_id(1)):  # which is 0, but stops the unrolling: cold code is slow to fetch
         best = tl.max(order, 1, keep_dims=True)
         pick = tl.min(tl.where(order == best, column, order.shape[1]), 1, keep_dims=True)
-        if values is not None:
-            best = tl.sum(tl.where(column == pick, _to_order(values), 0), 1, keep_dims=True)
         picks, picked = tl.where(slot == k, pick, picks), tl.where(slot == k, best, picked)
         order = tl.where(column == pick, ABSENT, order)
     return picks, _from_order(picked), order
+
+
+@triton.jit
+def _take_best_short(order: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The same for values that fit a 16-bit float, whose low bits are free to hold the column.
+
+    That makes the keys distinct, so the next is the nearest below the last. Those above it wrap around, out of reach.
+    """
+    LAST: tl.constexpr = order.shape[1] - 1
+    keys = order & ~LAST | LAST - tl.arange(0, LAST + 1)[None, :]
+    slot, picked = tl.arange(0, SLOTS)[None, :], tl.zeros([order.shape[0], SLOTS], tl.int32)
+    ceiling = tl.full([order.shape[0], 1], 2**31 - 1, tl.int32)
+    for k in range(COUNT + tl.program_id(1)):
+        best = ceiling - tl.min((ceiling - keys).to(tl.uint32), 1, keep_dims=True).to(tl.int32)
+        picked, ceiling = tl.where(slot == k, best, picked), best - 1
+    order = picked & ~LAST
+    return LAST - (picked & LAST), _from_order(tl.where(order == ABSENT, NOT_A_NUMBER, order))
 
 
 @triton.jit
@@ -165,27 +209,28 @@ def _drop_groups(order: tl.tensor, SIZE: tl.constexpr, ROUTER: tl.constexpr) -> 
         second = tl.where(tl.sum(is_best.to(tl.int32), 2) > 1, best, tl.max(tl.where(is_best, ABSENT, groups), 2))
         merit = _to_order(_from_order(best) + _from_order(second))
     merit = tl.where(tl.arange(0, groups.shape[1])[None, :] < ROUTER.num_groups, merit, ABSENT)
-    rest = take_best(merit, None, ROUTER.top_groups)[2]
+    rest = _take_best(merit, ROUTER.top_groups, groups.shape[1])[2]
     return tl.where(rest[:, :, None] == ABSENT, groups, tl.minimum(groups, DROPPED)).reshape(order.shape)
 
 
 @triton.jit
-def choose(logits: tl.tensor, bias: tl.tensor | None, E: tl.constexpr, ROUTER: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each row's experts, best first, and their logits: [rows, width(K)], of which the first K slots count.
+def choose(
+    keys: tl.tensor, E: tl.constexpr, ROUTER: tl.constexpr, SLOTS: tl.constexpr, SHORT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's experts, best first, and their keys: [rows, SLOTS], of which the first K slots count.
 
-    `logits` and `bias` are fp32 tiles with the columns of `load_rows`: plainly [rows, E] if E is a power of two.
+    `keys` is an fp32 tile with the columns of `load_rows`. SHORT says that it fits a 16-bit float, and has no groups.
     """
     SIZE: tl.constexpr = E // ROUTER.num_groups
-    RANK_SCORES: tl.constexpr = bias is not None or ROUTER.num_groups > 1
-    keys = _score(logits, logits, ROUTER) if RANK_SCORES else logits
-    if bias is not None:
-        keys += bias
     column = tl.arange(0, keys.shape[1])[None, :]
     present = (column // padded(SIZE) < ROUTER.num_groups) & (column % padded(SIZE) < SIZE)
     order = tl.where(present, _to_order(keys), ABSENT)
     if ROUTER.top_groups < ROUTER.num_groups:
         order = _drop_groups(order, SIZE, ROUTER)
-    picks, chosen, _ = take_best(order, logits if RANK_SCORES else None, ROUTER.top_k)
+    if SHORT:
+        picks, chosen = _take_best_short(order, ROUTER.top_k, SLOTS)
+    else:
+        picks, chosen, _ = _take_best(order, ROUTER.top_k, SLOTS)
     return picks // padded(SIZE) * SIZE + picks % padded(SIZE), chosen
 
 
@@ -198,15 +243,21 @@ def weigh(chosen: tl.tensor, valid: tl.tensor, row: tl.tensor, ROUTER: tl.conste
     else:
         weights = _score(chosen, row, ROUTER)
         if ROUTER.renormalize:
-            weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
+            weights /= _sum_rows(weights) + 1e-20
     return weights * ROUTER.scale
 
 
 @triton.jit
-def route_tokens(gate: Gate, token: tl.tensor, T: tl.tensor, E: tl.constexpr, ROUTER: tl.constexpr) -> tl.tensor:
-    """Stores the ids and weights of those of `token` that are below T, and returns the ids, [rows, width(K)]."""
+def route_tokens(
+    gate: Gate, token: tl.tensor, T: tl.tensor, E: tl.constexpr, ROUTER: tl.constexpr, LEAST_SLOTS: tl.constexpr = 32
+) -> tl.tensor:
+    """Stores the ids and weights of those of `token` that are below T, and returns the ids, [rows, slots].
+
+    With a warp per token, a slot for each thread spares the ids a trip through shared memory.
+    """
     K: tl.constexpr = ROUTER.top_k
-    slot = tl.arange(0, width(K))[None, :]
+    SLOTS: tl.constexpr = max(LEAST_SLOTS, padded(K))
+    slot = tl.arange(0, SLOTS)[None, :]
     live = (token[:, None] < T) & (slot < K)
     token = tl.minimum(token, T - 1)
     row = load_rows(gate.logits, token, E, ROUTER.num_groups)
@@ -214,14 +265,18 @@ def route_tokens(gate: Gate, token: tl.tensor, T: tl.tensor, E: tl.constexpr, RO
         ids = tl.load(address(gate.given_ids, token[:, None], slot), live, 0).to(tl.int64)
         valid = live & (ids >= 0) & (ids < E)
         ids = tl.where(valid, ids, -1).to(tl.int32)
-        chosen = tl.load(address(gate.logits, token[:, None], ids), valid, 0.0).to(tl.float32)
-    else:
-        bias = None if gate.choice_bias is None else load_rows(gate.choice_bias, token, E, ROUTER.num_groups)
-        ids, chosen = choose(row, bias, E, ROUTER)
+        chosen = load_slots(gate.logits, token, ids, valid)
+    elif gate.choice_bias is None and ROUTER.num_groups == 1:
+        SHORT: tl.constexpr = gate.logits.data.dtype.element_ty.primitive_bitwidth == 16
+        ids, chosen = choose(row, E, ROUTER, SLOTS, SHORT)
         valid = live
+    else:
+        bias = 0.0 if gate.choice_bias is None else load_rows(gate.choice_bias, token, E, ROUTER.num_groups)
+        ids, valid = choose(_score(row, row, ROUTER) + bias, E, ROUTER, SLOTS, False)[0], live
+        chosen = load_slots(gate.logits, token, ids, valid)
     weights = weigh(chosen, valid, row, ROUTER)
     if gate.expert_scale is not None:
-        weights *= tl.load(address(gate.expert_scale, token[:, None], ids), valid, 0.0).to(tl.float32)
+        weights *= load_slots(gate.expert_scale, token, ids, valid)
     route = token[:, None] * K + slot
     tl.store(gate.ids + route, ids, live)
     tl.store(gate.weights + route, tl.where(valid, weights, 0.0), live)
@@ -230,25 +285,23 @@ def route_tokens(gate: Gate, token: tl.tensor, T: tl.tensor, E: tl.constexpr, RO
 
 @triton.jit(do_not_specialize=["T"])
 def choose_experts(
-    gate: Gate, T: tl.tensor, E: tl.constexpr, ROUTER: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr
+    gate: Gate,
+    T: tl.tensor,
+    E: tl.constexpr,
+    ROUTER: tl.constexpr,
+    WARPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
     await_previous(PDL)
-    route_tokens(gate, tl.program_id(0) * ROWS + tl.arange(0, ROWS), T, E, ROUTER)
+    route_tokens(gate, tl.program_id(0) * ROWS + tl.arange(0, ROWS), T, E, ROUTER, 32 * WARPS // ROWS)
 
 
 def route(gating: Gating, gpu: Gpu | None) -> Routing:
-    gate, (tokens, experts), rows, pdl = gate_of(gating), gating.logits.shape, 4, chained(gpu)
-    launch(
-        choose_experts,
-        -(-tokens // rows),
-        gate,
-        tokens,
-        experts,
-        gating.router,
-        rows,
-        pdl,
-        num_warps=rows,
-        launch_pdl=pdl,
-    )
+    gate, router, (tokens, experts), pdl = gate_of(gating), gating.router, gating.logits.shape, chained(gpu)
+    warps = 4
+    rows = warps if tokens < CROWD else warps * tokens_per_warp(experts, router.num_groups)
+    args = (gate, tokens, experts, router, warps, rows, pdl)
+    launch(choose_experts, -(-tokens // rows), *args, num_warps=warps, launch_pdl=pdl)
     return Routing(gate.ids, gate.weights)

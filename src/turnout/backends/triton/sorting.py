@@ -22,11 +22,23 @@ from ...schedule import ELSEWHERE, Plan
 from ...weights import Placement
 from .launch import launch
 from .pdl import await_previous, chained, release_next
-from .routing import Gate, Strided, address, gate_of, power_of_two, route, route_tokens, strided, whole_warps, width
+from .routing import (
+    Gate,
+    Strided,
+    address,
+    gate_of,
+    log2,
+    power_of_two,
+    route,
+    route_tokens,
+    strided,
+    whole_warps,
+    width,
+)
 
 _ELSEWHERE = tl.constexpr(ELSEWHERE)  # and INVALID is one less
-TAG = tl.constexpr(2048)  # between the launches, a route is tagged with its number * TAG + its bin
-LONGEST_BLOCK = 2**19  # routes, so that a tag fits in int32
+BLOCKS = tl.constexpr(128)  # the most of a counting sort; placing any route takes the counts of all
+SECTOR = tl.constexpr(8)  # blocks come in multiples of this, so that their counts can be loaded as vectors
 SHARE = tl.constexpr(1024)  # routes that one program places
 
 
@@ -34,9 +46,9 @@ class Tuning(NamedTuple):
     fused_scores: int = 2048  # the most that the one-launch sort also routes: each of its programs does them all
     few_routes: tuple[int, ...] = (512, 2048)  # the tiles of the one-launch sort
     queries: int = 32  # rows or offsets that each of its programs finds
-    blocks: int = 128  # of the counting sort; placing any route takes the counts of all
-    warps: int = 16
-    tile: int = 128  # routes that are numbered at once, by comparing all pairs
+    blocks: int = BLOCKS.value  # of the counting sort, at most BLOCKS
+    warps: int = 8  # of a program that counts; it numbers a route per thread at a time
+    placing_warps: int = 16
 
 
 TUNING = Tuning()
@@ -55,7 +67,7 @@ class Sizes:
 
 
 class Job(NamedTuple):
-    """The leading arguments of a sort's first kernel. With a gate and a router, it computes the ids too."""
+    """The leading arguments of the one-launch sort. With a gate and a router, it computes the ids too."""
 
     gate: Gate | None
     source: Source
@@ -80,7 +92,7 @@ class Blocks(NamedTuple):
     counting: int  # programs of the first launch, one per block
     placing: int  # programs of the second
     tokens: int  # per block
-    counts: torch.Tensor  # [blocks, width(experts)]
+    counts: torch.Tensor  # [width(experts), BLOCKS], so that a sum over blocks stays within a warp
 
 
 @triton.jit
@@ -158,12 +170,36 @@ def sort_few_routes(
 
 
 @triton.jit
-def count_earlier_equals(bins: tl.tensor) -> tl.tensor:
-    TILE: tl.constexpr = bins.shape[0]
-    place = tl.arange(0, TILE)
-    keys = (bins * 2 * TILE + place).to(tl.float32)  # an earlier equal's key is less by 1 to TILE - 1
-    others = tl.gather(keys, place, 0)  # through shared memory, or each thread would load and bin them all again
-    return count_positive(TILE // 2 - tl.abs((keys - TILE // 2)[None, :] - others[:, None]))
+def look_up(table: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Through shared memory, whatever the shapes. Places past the table's end give anything."""
+    return tl.gather(table.ravel(), places.ravel() & table.numel - 1, 0).reshape(places.shape)
+
+
+@triton.jit
+def _count_bits(words: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [words], tl.int32, True, 1)
+
+
+@triton.jit
+def _number_tile(bins: tl.tensor, E: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """How many earlier routes of the tile share each route's bin, and how many each expert has. A route per thread.
+
+    Each warp makes a word for every bin, with a bit for each of its routes that falls there. It narrows the words down
+    by one binary digit of the bins at a time. The shapes keep every sum within a warp or a thread.
+    """
+    WARPS: tl.constexpr = bins.shape[0] // 32
+    lane, warp = tl.arange(0, 32)[None, None, :], tl.arange(0, WARPS)[:, None]
+    own, every = bins.reshape(1, WARPS, 32), tl.arange(0, width(E) // 32)[:, None, None] * 32 + lane
+    words = tl.sum(tl.where(own < E, 1 << lane, 0), 2, keep_dims=True)
+    for digit in tl.static_range(log2(width(E))):
+        ones = tl.sum((own >> digit & 1) << lane, 2, keep_dims=True)
+        words &= ones ^ (every >> digit & 1) - 1
+
+    place, expert = tl.arange(0, WARPS * 32)[None, :], tl.arange(0, width(E))[None, :]
+    earlier = tl.where(warp == place // 32, (1 << place % 32) - 1, tl.where(warp < place // 32, -1, 0))
+    equals = look_up(words, (bins[None, :] // 32 * WARPS + warp) * 32 + bins[None, :] % 32)
+    members = look_up(words, (expert // 32 * WARPS + warp) * 32 + expert % 32)
+    return tl.sum(_count_bits(equals & earlier), 0), tl.sum(_count_bits(members), 0)
 
 
 @triton.jit
@@ -172,13 +208,14 @@ def count_block(
     T: tl.tensor,
     offset: tl.tensor,
     SIZES: tl.constexpr,
-    tags: tl.tensor,
+    numbers: tl.tensor,
     counts: tl.tensor,
     span: tl.tensor,
-    TILE: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
-    """Tags each route of this program's `span` tokens, and stores the block's row of `counts`."""
+    """Numbers the routes of this program's `span` tokens within their bins, and stores the block's column of `counts`."""
     BINS: tl.constexpr = width(SIZES.local)
+    TILE: tl.constexpr = 32 * WARPS
     source = Source(*source)  # in a loop, Triton 3.6 loses the constants of a nested tuple that is not rebuilt
     start = tl.program_id(0) * span * SIZES.top_k
     end = tl.minimum(start + span * SIZES.top_k, T * SIZES.top_k)
@@ -187,68 +224,58 @@ def count_block(
     for first in range(start, end, TILE):
         route = first + tl.arange(0, TILE)
         following = load_bins(source, route + TILE, end, offset, SIZES)  # early, to hide the latency
-        number = tl.gather(seen, bins % BINS, 0) + count_earlier_equals(bins)
-        tl.store(tags + route, number * TAG + bins, route < end)
-        seen += tl.histogram(bins % BINS, BINS, bins < SIZES.local)
+        number, found = _number_tile(bins, SIZES.local)
+        tl.store(numbers + route, look_up(seen, bins) + number, route < end)
+        seen += found
         bins = following
-    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), seen)
+    tl.store(counts + tl.arange(0, BINS) * BLOCKS + tl.program_id(0), seen)
 
 
 @triton.jit(do_not_specialize=["T", "offset", "span"])
 def count_routes(
-    gate: Gate | None,
     source: Source,
     T: tl.tensor,
     offset: tl.tensor,
     SIZES: tl.constexpr,
-    ROUTER: tl.constexpr,
-    tags: tl.tensor,
+    numbers: tl.tensor,
     counts: tl.tensor,
     span: tl.tensor,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_previous(PDL)
     release_next(PDL)
-    if ROUTER is not None:
-        gate = Gate(*gate)  # type: ignore[misc]  # rebuilt, as in count_block
-        start = tl.program_id(0) * span
-        for first in range(start, tl.minimum(start + span, T), ROWS):
-            route_tokens(gate, first + tl.arange(0, ROWS), T, SIZES.total, ROUTER)
-        tl.debug_barrier()  # other warps read the ids back
-    count_block(source, T, offset, SIZES, tags, counts, span, TILE)
+    count_block(source, T, offset, SIZES, numbers, counts, span, WARPS)
 
 
 @triton.jit
 def load_share(
-    tags: tl.tensor, counts: tl.tensor, routes: tl.tensor, span: tl.tensor, E: tl.constexpr
+    source: Source,
+    T: tl.tensor,
+    offset: tl.tensor,
+    SIZES: tl.constexpr,
+    numbers: tl.tensor,
+    counts: tl.tensor,
+    span: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """This program's share of a block of `span` routes, and the routes of each expert in all blocks.
+    """This program's share of a block of `span` tokens, and the routes of each expert in all blocks.
 
     Returns the routes, which of them exist, their bins, their numbers among all routes of the bin, and those totals.
     """
-    BINS: tl.constexpr = width(E)
-    STEP: tl.constexpr = min(128, 16384 // BINS)
-    shares, blocks = tl.cdiv(span, SHARE), tl.cdiv(routes, span)
-    own = tl.program_id(0) // shares
-    within = tl.program_id(0) % shares * SHARE + tl.arange(0, SHARE)
-    route = own * span + within
-    live = (within < span) & (route < routes)
-    tag = tl.load(tags + route, live, E)
+    BINS: tl.constexpr = width(SIZES.local)
+    STEP: tl.constexpr = min(BLOCKS, 16384 // BINS)
+    own = tl.program_id(0) % BLOCKS
+    route = own * span * SIZES.top_k + tl.program_id(0) // BLOCKS * SHARE + tl.arange(0, SHARE)
+    end = tl.minimum((own + 1) * span, T) * SIZES.top_k
+    bins, number = load_bins(source, route, end, offset, SIZES), tl.load(numbers + route, route < end, 0)
     totals, before = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
-    for first in range(0, blocks, STEP):
-        block = first + tl.arange(0, STEP)[:, None]
-        part = tl.load(counts + block * BINS + tl.arange(0, BINS)[None, :], block < blocks, 0)
-        totals += tl.sum(part, 0)
-        before += tl.sum(tl.where(block < own, part, 0), 0)
-    return route, live, tag % TAG, tag // TAG + look_up(before, tag % TAG), totals
-
-
-@triton.jit
-def look_up(table: tl.tensor, bins: tl.tensor) -> tl.tensor:
-    """Bins past the table's end give anything."""
-    return tl.gather(table, bins % table.shape[0], 0)
+    tl.debug_barrier()  # or ptxas puts those loads off until the counts are in, and waits a second time
+    for first in range(0, tl.minimum(T, BLOCKS), STEP):
+        block = first + tl.arange(0, STEP)[None, :]
+        part = tl.load(counts + tl.arange(0, BINS)[:, None] * BLOCKS + block, block // SECTOR * SECTOR * span < T, 0)
+        totals += tl.sum(part, 1)
+        before += tl.sum(tl.where(block < own, part, 0), 1)
+    return route, route < end, bins, number + look_up(before, bins), totals
 
 
 @triton.jit
@@ -261,23 +288,29 @@ def store_offsets(offsets: tl.tensor, ends: tl.tensor, E: tl.constexpr) -> None:
 @triton.jit
 def owners(items: tl.tensor, ends: tl.tensor) -> tl.tensor:
     """The expert whose range holds each item; past the last range, the length of `ends`."""
-    return tl.sum((ends[:, None] <= items[None, :]).to(tl.int32), 0)
+    owner = tl.zeros_like(items)
+    for digit in tl.static_range(log2(ends.shape[0]) - 1, -1, -1):
+        owner += (look_up(ends, owner + (1 << digit) - 1) <= items).to(tl.int32) << digit
+    return owner + (look_up(ends, owner) <= items).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["routes", "span", "zeros"])
+@triton.jit(do_not_specialize=["T", "offset", "span", "zeros"])
 def place_routes(
+    source: Source,
+    T: tl.tensor,
+    offset: tl.tensor,
+    SIZES: tl.constexpr,
     out: Sorted,
-    zeros: tl.tensor,
     counts: tl.tensor,
-    routes: tl.tensor,
     span: tl.tensor,
-    E: tl.constexpr,
+    zeros: tl.tensor,
     PDL: tl.constexpr,
 ) -> None:
-    """Turns the tags in `out.rows` into rows."""
+    """Turns the numbers in `out.rows` into rows."""
     release_next(PDL)
     await_previous(PDL)
-    route, live, bins, number, totals = load_share(out.rows, counts, routes, span, E)
+    E: tl.constexpr = SIZES.local
+    route, live, bins, number, totals = load_share(source, T, offset, SIZES, out.rows, counts, span)
     ends = tl.cumsum(totals, 0)
     _store(out, route, look_up(ends - totals, bins) + number, bins, live, E)
     if tl.program_id(0) == 0:
@@ -286,18 +319,19 @@ def place_routes(
         fill(out.zero, zeros, 0, 512)
 
 
-def cut_blocks(tokens: int, top_k: int, step: int) -> tuple[int, int]:
-    """The number of blocks of a counting sort, and the tokens in each: a multiple of `step`."""
-    span = min(max(-(-tokens // TUNING.blocks), TUNING.tile // top_k), LONGEST_BLOCK // top_k)
-    span = -(-span // step) * step
-    return -(-tokens // span), span
-
-
-def allocate_blocks(ids: torch.Tensor, num_experts: int) -> Blocks:
+def allocate_blocks(ids: torch.Tensor, num_experts: int, step: int = 1) -> Blocks:
+    """The tokens in a block are a multiple of `step`."""
     tokens, top_k = ids.shape
-    blocks, span = cut_blocks(tokens, top_k, TUNING.warps)  # each warp routes a token at a time
-    counts = ids.new_empty((blocks, whole_warps(num_experts)), dtype=torch.int32)
-    return Blocks(blocks, blocks * -(-span * top_k // SHARE.value), span, counts)
+    span = max(-(-tokens // TUNING.blocks), 32 * TUNING.warps // top_k)
+    span += -span % step
+    blocks, shares = -(-tokens // span), -(-span * top_k // SHARE.value)
+    counts = ids.new_empty((whole_warps(num_experts), BLOCKS.value), dtype=torch.int32)
+    return Blocks(blocks + -blocks % SECTOR.value, (shares - 1) * BLOCKS.value + blocks, span, counts)
+
+
+def counts_bytes(routes: int, num_experts: int) -> int:
+    """At least the size of a plan's offsets, and of the counts that it is made from."""
+    return 4 * whole_warps(num_experts) * (2 if routes <= TUNING.few_routes[-1] else 2 + BLOCKS.value)
 
 
 def job_for(ids: torch.Tensor, num_experts: int, placement: Placement | None) -> Job:
@@ -325,19 +359,12 @@ def _sort_few(job: Job, zero: torch.Tensor | None, tile: int, warps: int, pdl: b
 
 def _sort_many(job: Job, zero: torch.Tensor | None, pdl: bool) -> Plan:
     out, zeros = _allocate(job, zero)
-    blocks, warps, top_k = allocate_blocks(out.rows, job.sizes.local), TUNING.warps, job.sizes.top_k
-    counting = (*job, out.rows, blocks.counts, blocks.tokens, warps, TUNING.tile, pdl)
-    launch(count_routes, blocks.counting, *counting, num_warps=warps, launch_pdl=pdl)
-    placing = (out, zeros, blocks.counts, job.tokens * top_k, blocks.tokens * top_k, job.sizes.local, pdl)
-    launch(place_routes, blocks.placing, *placing, num_warps=16, launch_pdl=pdl)
+    blocks, ids = allocate_blocks(out.rows, job.sizes.local), (job.source, job.tokens, job.offset, job.sizes)
+    counting = (*ids, out.rows, blocks.counts, blocks.tokens, TUNING.warps, pdl)
+    launch(count_routes, blocks.counting, *counting, num_warps=TUNING.warps, launch_pdl=pdl)
+    placing = (*ids, out, blocks.counts, blocks.tokens, zeros, pdl)
+    launch(place_routes, blocks.placing, *placing, num_warps=TUNING.placing_warps, maxnreg=128, launch_pdl=pdl)
     return Plan(out.offsets, out.routes, out.rows)
-
-
-def _sort_ids(job: Job, zero: torch.Tensor | None, pdl: bool) -> Plan:
-    for tile in TUNING.few_routes:
-        if job.tokens * job.sizes.top_k <= tile:
-            return _sort_few(job, zero, tile, min(16, tile // 64), pdl)
-    return _sort_many(job, zero, pdl)
 
 
 def plan(
@@ -348,7 +375,11 @@ def plan(
     zero: torch.Tensor | None = None,
 ) -> Plan:
     """`num_experts` are held here. `zero`, contiguous int32, is cleared in passing."""
-    return _sort_ids(job_for(expert_ids, num_experts, placement), zero, chained(gpu))
+    job, pdl = job_for(expert_ids, num_experts, placement), chained(gpu)
+    for tile in TUNING.few_routes:
+        if expert_ids.numel() <= tile:
+            return _sort_few(job, zero, tile, min(16, tile // 64), pdl)
+    return _sort_many(job, zero, pdl)
 
 
 def route_and_plan(
@@ -358,17 +389,15 @@ def route_and_plan(
     gpu: Gpu | None,
     zero: torch.Tensor | None = None,
 ) -> tuple[Routing, Plan]:
-    """At most two launches. A `Routing` comes back as it is."""
+    """At most three launches. A `Routing` comes back as it is."""
     if isinstance(routing, Routing):
         return routing, plan(routing.expert_ids, num_experts, placement, gpu, zero)
     router, (tokens, experts), pdl = routing.router, routing.logits.shape, chained(gpu)
     warps = max(4, power_of_two(tokens))
     tile = warps * whole_warps(router.top_k)
-    fused = tile <= 1024 and warps * whole_warps(experts, router.num_groups) <= TUNING.fused_scores
-    if not fused and tokens * router.top_k <= TUNING.few_routes[-1]:
+    if tile > 1024 or warps * whole_warps(experts, router.num_groups) > TUNING.fused_scores:
         chosen = route(routing, gpu)
-        return chosen, _sort_ids(job_for(chosen.expert_ids, num_experts, placement), zero, pdl)
+        return chosen, plan(chosen.expert_ids, num_experts, placement, gpu, zero)
     gate = gate_of(routing)
     job = job_for(gate.ids, num_experts, placement)._replace(gate=gate, router=router)
-    order = _sort_few(job, zero, tile, warps, pdl) if fused else _sort_many(job, zero, pdl)
-    return Routing(gate.ids, gate.weights), order
+    return Routing(gate.ids, gate.weights), _sort_few(job, zero, tile, warps, pdl)

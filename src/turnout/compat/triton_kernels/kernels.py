@@ -10,7 +10,18 @@ import triton.language as tl
 from ...backends.triton import sorting
 from ...backends.triton.launch import launch
 from ...backends.triton.pdl import await_previous, chained, release_next
-from ...backends.triton.routing import ABSENT, Strided, address, choose, load_rows, softmax, strided, take_best, width
+from ...backends.triton.routing import (
+    Strided,
+    address,
+    choose,
+    load_rows,
+    load_slots,
+    padded,
+    softmax,
+    strided,
+    tokens_per_warp,
+    width,
+)
 from ...backends.triton.sorting import Sizes, Source, count_block, load_share, look_up, owners, store_offsets
 from ...device import Gpu
 from ...routing import Router
@@ -18,7 +29,8 @@ from .records import TILE_SIZES, Request, Tables, most_tiles
 
 LEVELS = tl.constexpr(len(TILE_SIZES))  # each doubles the size before it
 SMALLEST_TILE = tl.constexpr(TILE_SIZES[0])
-TILES = tl.constexpr(64)  # tiles whose experts a program finds at once
+MOST = 8
+TILES = tl.constexpr(512)  # tiles whose experts a program finds at once
 
 
 class Choice(NamedTuple):
@@ -44,29 +56,22 @@ def _pick(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tokens' ids, -1 where dropped, and their weights, in the slots that triton_kernels gives them."""
     E: tl.constexpr = SIZES.total
-    slot = tl.arange(0, width(SIZES.top_k))[None, :]
+    SLOTS: tl.constexpr = max(2, padded(SIZES.top_k))
+    slot = tl.arange(0, SLOTS)[None, :]
     used = slot < SIZES.top_k
     row = load_rows(logits, token, E, 1)
     if given_ids is None:
         # A softmax that comes first is rounded to the logits' type before it is ranked, which makes ties.
         keys = row if ROUTER.renormalize else _round_for(logits.data, softmax(row, row))
-        ids, weights = choose(keys, None, E, ROUTER)
-        valid, precedence = used, -ids
+        SHORT: tl.constexpr = logits.data.dtype.element_ty.primitive_bitwidth == 16
+        ids = tl.sort(tl.where(used, choose(keys, E, ROUTER, SLOTS, SHORT)[0], E), 1)
     else:
         ids = tl.load(address(given_ids, token[:, None], slot), used, 0).to(tl.int64)
-        valid = used & (ids >= 0) & (ids < E)
-        weights = tl.load(address(logits, token[:, None], ids), valid, 0.0).to(tl.float32)
-        if not ROUTER.renormalize:
-            weights = softmax(weights, row)
-        precedence = (valid & (ids < SIZES.local)).to(tl.int32)
-    if ROUTER.renormalize:
-        weights = tl.where(valid, weights, -float("inf"))
-        weights = softmax(weights, weights)
-    ids = tl.where(valid & (ids < SIZES.local), ids, -1).to(tl.int32)
-    if given_ids is None or SIZES.local < E:
-        order = take_best(tl.where(used, precedence, ABSENT), None, SIZES.top_k)[0]
-        ids, weights = tl.gather(ids, order, 1), tl.gather(weights, order, 1)
-    return ids, weights
+        ids = tl.where(used & (ids >= 0) & (ids < E), ids, E).to(tl.int32)
+        if SIZES.local < E:  # the kept ones go first
+            ids = tl.gather(ids, tl.sort(tl.where(ids < SIZES.local, slot, SLOTS + slot), 1) % SLOTS, 1)
+    chosen = load_slots(logits, token, ids, ids < E)
+    return tl.where(ids < SIZES.local, ids, -1), softmax(chosen, chosen if ROUTER.renormalize else row)
 
 
 @triton.jit(do_not_specialize=["T", "live_rows", "span"])
@@ -74,7 +79,7 @@ def pick_and_count(
     logits: Strided,
     given_ids: Strided | None,
     choice: Choice,
-    tags: tl.tensor,
+    numbers: tl.tensor,
     counts: tl.tensor,
     T: tl.tensor,
     live_rows: tl.tensor,
@@ -82,40 +87,43 @@ def pick_and_count(
     SIZES: tl.constexpr,
     ROUTER: tl.constexpr,
     ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
     K: tl.constexpr = SIZES.top_k
     if choice.live_rows is not None:
         live_rows = tl.load(choice.live_rows)
-    start, slot = tl.program_id(0) * span, tl.arange(0, width(K))[None, :]
+    start = tl.program_id(0) * span
     for first in range(start, tl.minimum(start + span, T), ROWS):
         token = first + tl.arange(0, ROWS)
         ids, weights = _pick(logits, given_ids, tl.minimum(token, T - 1), SIZES, ROUTER)
+        slot = tl.arange(0, ids.shape[1])[None, :]
         route, exists = token[:, None] * K + slot, (token[:, None] < T) & (slot < K)
         tl.store(choice.ids + route, tl.where(token[:, None] < live_rows, ids, -1), exists)
         tl.store(choice.weights + route, weights, exists)
     tl.debug_barrier()  # other warps read the ids back
     source = Source(Strided(choice.ids, tl.constexpr(K), tl.constexpr(1)), None)
-    count_block(source, T, 0, SIZES, tags, counts, span, TILE)
+    count_block(source, T, 0, SIZES, numbers, counts, span, WARPS)
 
 
-@triton.jit(do_not_specialize=["routes", "span", "tiles", "map_stride"])
+@triton.jit(do_not_specialize=["T", "span", "tiles", "map_stride"])
 def place_and_tile(
+    source: Source,
     out: Tables,
     weights: tl.tensor,
     counts: tl.tensor,
-    routes: tl.tensor,
+    T: tl.tensor,
     span: tl.tensor,
     tiles: tl.tensor,
     map_stride: tl.tensor,
-    E: tl.constexpr,
+    SIZES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each program places a share of the routes, and fills a part of the tables for one tile size."""
     await_previous(PDL)
-    route, live, bins, number, totals = load_share(out.rows, counts, routes, span, E)
+    E: tl.constexpr = SIZES.local
+    route, live, bins, number, totals = load_share(source, T, 0, SIZES, out.rows, counts, span)
     weight = tl.load(weights + route, live, 0.0)
     ends = tl.cumsum(totals, 0)
     row = look_up(ends - totals, bins) + number
@@ -159,15 +167,17 @@ def tabulate(logits: torch.Tensor, request: Request, gpu: Gpu | None) -> Tables:
         tile_map=ids.new_empty_strided((levels, tiles), (stride, 1)),
     )
     on_device, count = (None, live_rows) if isinstance(live_rows, int) else (live_rows, 0)
-    choice, blocks = Choice(ids, logits.new_empty(routes), on_device), sorting.allocate_blocks(ids, kept)
+    rows = tuning.warps * tokens_per_warp(total, most=MOST)
+    choice, blocks = Choice(ids, logits.new_empty(routes), on_device), sorting.allocate_blocks(ids, kept, rows)
 
     inputs = (strided(logits), None if given_ids is None else strided(given_ids))
-    constants = (Sizes(top_k, kept, total), _router(top_k, softmax_first), tuning.warps, tuning.tile, pdl)
+    source, sizes = Source(strided(ids), None), Sizes(top_k, kept, total)
+    constants = (sizes, _router(top_k, softmax_first), rows, tuning.warps, pdl)
     counting = (*inputs, choice, out.rows, blocks.counts, tokens, count, blocks.tokens, *constants)
     launch(pick_and_count, blocks.counting, *counting, num_warps=tuning.warps)
     parts = max(-(-blocks.placing // levels), min(-(-tiles // TILES.value), tuning.blocks // levels))
-    placing = (out, choice.weights, blocks.counts, routes, blocks.tokens * top_k, tiles, stride, kept, pdl)
-    launch(place_and_tile, parts * levels, *placing, num_warps=16, launch_pdl=pdl)
+    placing = (source, out, choice.weights, blocks.counts, tokens, blocks.tokens, tiles, stride, sizes, pdl)
+    launch(place_and_tile, parts * levels, *placing, num_warps=tuning.placing_warps, maxnreg=128, launch_pdl=pdl)
     return out
 
 

@@ -14,7 +14,6 @@ from ...backends.triton.sorting import (
     Sizes,
     Source,
     count_block,
-    count_earlier_equals,
     count_positive,
     fill,
     load_bins,
@@ -25,7 +24,7 @@ from ...backends.triton.sorting import (
 from ...device import Gpu
 
 FEW = tl.constexpr(64)  # routes that one program aligns
-TILES = tl.constexpr(32)  # tiles whose experts a program finds at once
+TILES = tl.constexpr(512)  # tiles whose experts a program finds at once
 
 
 class Aligned(NamedTuple):
@@ -39,6 +38,14 @@ def _rename(expert: tl.tensor, live: tl.tensor, names: Strided | None) -> tl.ten
     if names is not None:
         expert = tl.load(names.data + expert.to(tl.int64) * names.column_stride, live, -1).to(tl.int32)
     return tl.where(live, expert, -1)
+
+
+@triton.jit
+def _count_earlier_equals(bins: tl.tensor) -> tl.tensor:
+    place = tl.arange(0, FEW)
+    keys = (bins * 2 * FEW + place).to(tl.float32)  # an earlier equal's key is less by 1 to FEW - 1
+    others = tl.gather(keys, place, 0)  # through shared memory, or each thread would load and bin them all again
+    return count_positive(FEW // 2 - tl.abs((keys - FEW // 2)[None, :] - others[:, None]))
 
 
 @triton.jit(do_not_specialize=["routes", "size"])
@@ -58,7 +65,7 @@ def align_few_routes(
     fill(out.experts, tl.cdiv(size, B), -1, 128)
     here = bins < SIZES.local
     expert = _rename(bins, here, names)
-    number = count_earlier_equals(bins)
+    number = _count_earlier_equals(bins)
     opens_tile = here & (number % B == 0)
     keys = (bins * FEW + route).to(tl.float32)
     openers = tl.gather(tl.where(opens_tile, keys, float("inf")), route, 0)
@@ -74,34 +81,36 @@ def count_and_pad(
     source: Source,
     padded: tl.tensor,
     size: tl.tensor,
-    tags: tl.tensor,
+    numbers: tl.tensor,
     counts: tl.tensor,
     T: tl.tensor,
     span: tl.tensor,
     SIZES: tl.constexpr,
-    TILE: tl.constexpr,
+    WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
     fill(padded, size, T * SIZES.top_k, 2048)
-    count_block(source, T, 0, SIZES, tags, counts, span, TILE)
+    count_block(source, T, 0, SIZES, numbers, counts, span, WARPS)
 
 
-@triton.jit(do_not_specialize=["tiles", "routes", "span"])
+@triton.jit(do_not_specialize=["tiles", "T", "span"])
 def place_aligned(
+    source: Source,
     names: Strided | None,
     out: Aligned,
     tiles: tl.tensor,
-    tags: tl.tensor,
+    numbers: tl.tensor,
     counts: tl.tensor,
-    routes: tl.tensor,
+    T: tl.tensor,
     span: tl.tensor,
-    E: tl.constexpr,
+    SIZES: tl.constexpr,
     B: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_previous(PDL)
-    route, _, bins, number, totals = load_share(tags, counts, routes, span, E)
+    E: tl.constexpr = SIZES.local
+    route, _, bins, number, totals = load_share(source, T, 0, SIZES, numbers, counts, span)
     lengths = tl.cdiv(totals, B)
     ends = tl.cumsum(lengths, 0)
     tl.store(out.routes + look_up(ends - lengths, bins) * B + number, route, bins < E)
@@ -131,10 +140,21 @@ def align(
     if routes <= FEW.value:
         launch(align_few_routes, 1, source, names, out, routes, size, sizes, block_size, num_warps=8)
     else:
-        blocks, tags, pdl = sorting.allocate_blocks(ids, num_experts), padded.new_empty(routes), chained(gpu)
-        counting = (source, padded, size, tags, blocks.counts, tokens, blocks.tokens, sizes, sorting.TUNING.tile, pdl)
+        blocks, numbers, pdl = sorting.allocate_blocks(ids, num_experts), padded.new_empty(routes), chained(gpu)
+        counting = (
+            source,
+            padded,
+            size,
+            numbers,
+            blocks.counts,
+            tokens,
+            blocks.tokens,
+            sizes,
+            sorting.TUNING.warps,
+            pdl,
+        )
         launch(count_and_pad, blocks.counting, *counting, num_warps=sorting.TUNING.warps)
         programs = max(blocks.placing, min(-(-tiles // TILES.value), sorting.TUNING.blocks))
-        placing = (names, out, tiles, tags, blocks.counts, routes, blocks.tokens * top_k, num_experts, block_size, pdl)
-        launch(place_aligned, programs, *placing, num_warps=16, launch_pdl=pdl)
+        placing = (source, names, out, tiles, numbers, blocks.counts, tokens, blocks.tokens, sizes, block_size, pdl)
+        launch(place_aligned, programs, *placing, num_warps=sorting.TUNING.placing_warps, maxnreg=128, launch_pdl=pdl)
     return out.routes, out.experts, out.rows
