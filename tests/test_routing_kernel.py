@@ -74,7 +74,10 @@ def test_short_logits_rank_to_the_last_bit(device, dtype):
     ],
 )
 def test_tokens_that_share_a_warp_get_the_same_bits(device, monkeypatch, experts, router, dtype):
-    logits = randn(21, experts).to(dtype)
+    logits = randn(37, experts).to(dtype)
+    logits[1], logits[2] = logits[1].round(), logits[2] - 20  # ties, and picks far below 0
+    logits[20] = -logits[20].abs() - 5  # one pick far above the others
+    logits[20, 3] = 3
     alone = check(device, logits, router)[1]
     monkeypatch.setattr(routing, "CROWD", 1)
     assert torch.equal(check(device, logits, router)[1], alone)

@@ -68,8 +68,8 @@ def whole_warps(size: int, groups: int = 1) -> int:
 
 
 def tokens_per_warp(experts: int, groups: int = 1, most: int = 4) -> int:
-    """As many as leave a thread at most 64 scores."""
-    return max(1, min(most, 2048 // whole_warps(experts, groups)))
+    """As many as leave a thread at most 32 scores."""
+    return max(1, min(most, 1024 // whole_warps(experts, groups)))
 
 
 padded = triton.constexpr_function(power_of_two)
@@ -79,6 +79,11 @@ width = triton.constexpr_function(whole_warps)
 @triton.constexpr_function
 def log2(power: int) -> int:
     return power.bit_length() - 1
+
+
+@triton.constexpr_function
+def is_short(pointer: tl.pointer_type) -> bool:
+    return pointer.element_ty.primitive_bitwidth == 16
 
 
 @triton.jit
@@ -183,20 +188,40 @@ def _take_best(order: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tu
 
 
 @triton.jit
-def _take_best_short(order: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The same for values that fit a 16-bit float, whose low bits are free to hold the column.
+def _take_least(gaps: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The columns and values of each row's COUNT least `gaps`, which must leave room for a column in a uint32.
 
-    That makes the keys distinct, so the next is the nearest below the last. Those above it wrap around, out of reach.
+    With it the keys are distinct, so the next is the nearest above the last. Those below it wrap around, out of reach.
     """
-    LAST: tl.constexpr = order.shape[1] - 1
-    keys = order & ~LAST | LAST - tl.arange(0, LAST + 1)[None, :]
-    slot, picked = tl.arange(0, SLOTS)[None, :], tl.zeros([order.shape[0], SLOTS], tl.int32)
-    ceiling = tl.full([order.shape[0], 1], 2**31 - 1, tl.int32)
+    COLUMNS: tl.constexpr = gaps.shape[1]
+    keys = gaps * COLUMNS + tl.arange(0, COLUMNS)[None, :].to(tl.uint32)
+    slot, picked = tl.arange(0, SLOTS)[None, :], tl.zeros([gaps.shape[0], SLOTS], tl.uint32)
+    floor = tl.zeros([gaps.shape[0], 1], tl.uint32)
     for k in range(COUNT + tl.program_id(1)):
-        best = ceiling - tl.min((ceiling - keys).to(tl.uint32), 1, keep_dims=True).to(tl.int32)
-        picked, ceiling = tl.where(slot == k, best, picked), best - 1
-    order = picked & ~LAST
-    return LAST - (picked & LAST), _from_order(tl.where(order == ABSENT, NOT_A_NUMBER, order))
+        least = floor + tl.min(keys - floor, 1, keep_dims=True)
+        picked, floor = tl.where(slot == k, least, picked), least + 1
+    return (picked % COLUMNS).to(tl.int32), (picked // COLUMNS).to(tl.int32)
+
+
+@triton.jit
+def _take_best_short(order: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For values that fit a 16-bit float, whose low bits in fp32 are all 0."""
+    SPARE: tl.constexpr = log2(order.shape[1])
+    picks, gaps = _take_least((2**31 - 1 - order).to(tl.uint32) >> SPARE, COUNT, SLOTS)
+    picked = (gaps << SPARE) ^ 2**31 - order.shape[1]
+    return picks, _from_order(tl.where(picked == ABSENT, NOT_A_NUMBER, picked))
+
+
+@triton.jit
+def _take_best_near(order: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For any values, but quick if the picks are near the peak: within a factor of 4, with 256 columns."""
+    FAR: tl.constexpr = 2**32 // order.shape[1] - 1
+    peak = tl.max(order, 1, keep_dims=True)
+    picks, gaps = _take_least(tl.minimum((peak - order).to(tl.uint32), FAR), COUNT, SLOTS)
+    picked = _from_order(peak - gaps)
+    if tl.max(tl.max(gaps, 1), 0) == FAR:
+        picks, picked, _ = _take_best(order, COUNT, SLOTS)
+    return picks, picked
 
 
 @triton.jit
@@ -229,6 +254,8 @@ def choose(
         order = _drop_groups(order, SIZE, ROUTER)
     if SHORT:
         picks, chosen = _take_best_short(order, ROUTER.top_k, SLOTS)
+    elif SLOTS < 32:  # a warp with one token would not gain
+        picks, chosen = _take_best_near(order, ROUTER.top_k, SLOTS)
     else:
         picks, chosen, _ = _take_best(order, ROUTER.top_k, SLOTS)
     return picks // padded(SIZE) * SIZE + picks % padded(SIZE), chosen
@@ -267,8 +294,7 @@ def route_tokens(
         ids = tl.where(valid, ids, -1).to(tl.int32)
         chosen = load_slots(gate.logits, token, ids, valid)
     elif gate.choice_bias is None and ROUTER.num_groups == 1:
-        SHORT: tl.constexpr = gate.logits.data.dtype.element_ty.primitive_bitwidth == 16
-        ids, chosen = choose(row, E, ROUTER, SLOTS, SHORT)
+        ids, chosen = choose(row, E, ROUTER, SLOTS, is_short(gate.logits.data.dtype))
         valid = live
     else:
         bias = 0.0 if gate.choice_bias is None else load_rows(gate.choice_bias, token, E, ROUTER.num_groups)

@@ -213,7 +213,7 @@ def count_block(
     span: tl.tensor,
     WARPS: tl.constexpr,
 ) -> None:
-    """Numbers the routes of this program's `span` tokens within their bins, and stores the block's column of `counts`."""
+    """Numbers the routes of this program's `span` tokens within their bins, and stores its column of `counts`."""
     BINS: tl.constexpr = width(SIZES.local)
     TILE: tl.constexpr = 32 * WARPS
     source = Source(*source)  # in a loop, Triton 3.6 loses the constants of a nested tuple that is not rebuilt
@@ -261,6 +261,7 @@ def load_share(
     """This program's share of a block of `span` tokens, and the routes of each expert in all blocks.
 
     Returns the routes, which of them exist, their bins, their numbers among all routes of the bin, and those totals.
+    Launch with `maxnreg=128`, or ptxas saves registers by loading the counts a few at a time.
     """
     BINS: tl.constexpr = width(SIZES.local)
     STEP: tl.constexpr = min(BLOCKS, 16384 // BINS)

@@ -14,6 +14,7 @@ from ...backends.triton.routing import (
     Strided,
     address,
     choose,
+    is_short,
     load_rows,
     load_slots,
     padded,
@@ -29,7 +30,6 @@ from .records import TILE_SIZES, Request, Tables, most_tiles
 
 LEVELS = tl.constexpr(len(TILE_SIZES))  # each doubles the size before it
 SMALLEST_TILE = tl.constexpr(TILE_SIZES[0])
-MOST = 8
 TILES = tl.constexpr(512)  # tiles whose experts a program finds at once
 
 
@@ -63,8 +63,7 @@ def _pick(
     if given_ids is None:
         # A softmax that comes first is rounded to the logits' type before it is ranked, which makes ties.
         keys = row if ROUTER.renormalize else _round_for(logits.data, softmax(row, row))
-        SHORT: tl.constexpr = logits.data.dtype.element_ty.primitive_bitwidth == 16
-        ids = tl.sort(tl.where(used, choose(keys, E, ROUTER, SLOTS, SHORT)[0], E), 1)
+        ids = tl.sort(tl.where(used, choose(keys, E, ROUTER, SLOTS, is_short(logits.data.dtype))[0], E), 1)
     else:
         ids = tl.load(address(given_ids, token[:, None], slot), used, 0).to(tl.int64)
         ids = tl.where(used & (ids >= 0) & (ids < E), ids, E).to(tl.int32)
@@ -167,7 +166,7 @@ def tabulate(logits: torch.Tensor, request: Request, gpu: Gpu | None) -> Tables:
         tile_map=ids.new_empty_strided((levels, tiles), (stride, 1)),
     )
     on_device, count = (None, live_rows) if isinstance(live_rows, int) else (live_rows, 0)
-    rows = tuning.warps * tokens_per_warp(total, most=MOST)
+    rows = tuning.warps * tokens_per_warp(total, most=8)
     choice, blocks = Choice(ids, logits.new_empty(routes), on_device), sorting.allocate_blocks(ids, kept, rows)
 
     inputs = (strided(logits), None if given_ids is None else strided(given_ids))

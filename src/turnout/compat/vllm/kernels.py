@@ -141,19 +141,9 @@ def align(
         launch(align_few_routes, 1, source, names, out, routes, size, sizes, block_size, num_warps=8)
     else:
         blocks, numbers, pdl = sorting.allocate_blocks(ids, num_experts), padded.new_empty(routes), chained(gpu)
-        counting = (
-            source,
-            padded,
-            size,
-            numbers,
-            blocks.counts,
-            tokens,
-            blocks.tokens,
-            sizes,
-            sorting.TUNING.warps,
-            pdl,
-        )
-        launch(count_and_pad, blocks.counting, *counting, num_warps=sorting.TUNING.warps)
+        warps = sorting.TUNING.warps
+        counting = (source, padded, size, numbers, blocks.counts, tokens, blocks.tokens, sizes, warps, pdl)
+        launch(count_and_pad, blocks.counting, *counting, num_warps=warps)
         programs = max(blocks.placing, min(-(-tiles // TILES.value), sorting.TUNING.blocks))
         placing = (source, names, out, tiles, numbers, blocks.counts, tokens, blocks.tokens, sizes, block_size, pdl)
         launch(place_aligned, programs, *placing, num_warps=sorting.TUNING.placing_warps, maxnreg=128, launch_pdl=pdl)
