@@ -9,6 +9,7 @@ from turnout import Activation, Placement, Router, Weight, reference, testing
 from turnout.prepare import pack
 
 FP16, FP32 = torch.float16, torch.float32
+FP8_SIZES = (6, 512, 384)  # a much shorter row has too few values for FP8 rounding to average out below the limit
 DEEPSEEK_V3 = Router(4, score="sigmoid", scale=2.5, num_groups=4, top_groups=2)
 DEEPSEEK_V4 = Router(3, score="sqrt_softplus", scale=1.5)
 
@@ -57,7 +58,7 @@ CASES = [
          experts={"bias": True, "weight_on": "input"}, declined_by=("hopper",)),
     Case("fp32", dtype=FP32, sizes=(4, 72, 40), declined_by=("hopper",)),
 
-    Case("fp8", "fp8_block"),
+    Case("fp8", "fp8_block", sizes=FP8_SIZES),
     Case("fp8-flashinfer", "fp8_block", sizes=(6, 384, 256), router=DEEPSEEK_V3, placement="range",
          experts={"layout": "up_gate"}, inputs=("x_scale", "choice_bias")),
     Case("fp8-flashinfer-high", "fp8_block", sizes=(6, 384, 256), router=DEEPSEEK_V3, placement="range",
@@ -70,7 +71,7 @@ CASES = [
          experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
     Case("fp8-ungated-1856-input", "fp8_block", sizes=(3, 128, 1856),
          experts={"layout": "up", "activation": "relu2", "weight_on": "input"}),
-    Case("fp8-pair-144", "fp8_block", sizes=(3, 144, 80), experts={"layout": "pair"}),
+    Case("fp8-pair-528", "fp8_block", sizes=(3, 528, 400), experts={"layout": "pair"}),
     Case("fp8-small_blocks", "fp8_block", sizes=(3, 160, 96), experts={"block": (32, 64)}, declined_by=("hopper",)),
 
     Case("mxfp4", "mxfp4"),
@@ -84,7 +85,7 @@ CASES = [
          experts={"layout": "up_gate"}),
     Case("mxfp4-fp16", "mxfp4", FP16, sizes=(3, 128, 64), experts={"bias": True}, declined_by=("hopper",)),
     Case("mxfp4-ungated-1856-fp8_x", "mxfp4", sizes=(3, 128, 1856), inputs=("x_scale",),
-         experts={"layout": "up", "activation": "gelu_tanh", "weight_on": "input"}, declined_by=("hopper",)),
+         experts={"layout": "up", "activation": "gelu_tanh", "weight_on": "input"}),
     Case("mxfp4-160", "mxfp4", sizes=(3, 160, 96)),
 ]
 GPU_CASES = [
@@ -108,7 +109,8 @@ def token_counts(case, backend, device):
 
 def plain(format, backend):
     """The simplest case of a format that `backend` runs. Tests that start from it share their compiled kernels."""
-    return Case(format, format, prepared=format == "mxfp4" and backend == "hopper")
+    sizes = FP8_SIZES if format == "fp8_block" else Case.sizes
+    return Case(format, format, sizes=sizes, prepared=format == "mxfp4" and backend == "hopper")
 
 
 def build_experts(case, device):

@@ -36,7 +36,8 @@ def test_every_number_of_rows_per_expert(format, backend, device):
     counts = torch.arange(301) if device.type == "cuda" else torch.tensor([0, 1, 15, 17, 0, 129])
     ids = torch.repeat_interleave(counts)
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, 2)
-    case = replace(plain(format, backend), sizes=(len(counts), 256, 128))
+    case = plain(format, backend)
+    case = replace(case, sizes=(len(counts), *case.sizes[1:]))
     problem, routing = Problem(case, device, backend, len(ids)), routing_of(ids, device)
     problem.check_applied(problem.apply(routing), routing)
 

@@ -35,7 +35,7 @@ def hopper_copy_rows(
 
 def is_aligned(tensor: torch.Tensor) -> bool:
     *outer, inner = tensor.stride()
-    return inner == 1 and tensor.data_ptr() % 16 == 0 and all([stride > 0 and stride % 16 == 0 for stride in outer])
+    return inner == 1 and tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 16 == 0 for stride in outer)
 
 
 def wanted_dtype(x: torch.Tensor, weight: Weight) -> torch.dtype:

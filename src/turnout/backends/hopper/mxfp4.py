@@ -40,10 +40,16 @@ def decode(words: gl.tensor, scales: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def excess_at(matrix: Matrix, expert: gl.tensor, row: gl.tensor, inputs: gl.tensor) -> gl.tensor:
-    """Where the exponent lies that was taken out of a row's scales."""
-    strip = matrix.scale + expert.to(gl.int64) * matrix.scale_strides[0] + row // STRIP * matrix.scale_strides[1]
-    return strip + (inputs // GRANULE * 32 + row % STRIP)
+def strip_scales(matrix: Matrix, expert: gl.tensor, output: gl.tensor) -> gl.tensor:
+    """Where the scales of the strip that holds an output start."""
+    strip = (matrix.first + output) // STRIP
+    return matrix.scale + expert.to(gl.int64) * matrix.scale_expert_stride + strip * matrix.scale_row_stride
+
+
+@gluon.jit
+def excess_at(matrix: Matrix, expert: gl.tensor, output: gl.tensor, inputs: gl.tensor) -> gl.tensor:
+    """Where the exponent lies that was taken out of an output's scales."""
+    return strip_scales(matrix, expert, output) + (inputs // GRANULE * 32 + output % STRIP)
 
 
 @gluon.jit

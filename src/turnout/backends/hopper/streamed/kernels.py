@@ -26,7 +26,9 @@ from .roster import Roster, expert_of, row_of
 
 @gluon.jit
 def _load_bias(matrix: Matrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor) -> gl.tensor:
-    at = expert.to(gl.int64) * matrix.bias_strides[0] + (matrix.first + output * matrix.step) * matrix.bias_strides[1]
+    at = (
+        expert.to(gl.int64) * matrix.bias_expert_stride + (matrix.first + output * matrix.step) * matrix.bias_row_stride
+    )
     return gl.load(matrix.bias + at, mask, 0.0).to(gl.float32)
 
 

@@ -8,13 +8,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from ..mxfp4 import GRANULE, STRIP, decode, excess_at, factor_of
+from ..mxfp4 import GRANULE, STRIP, decode, excess_at, factor_of, strip_scales
 from ..operands import Matrix
 
 BLOCK = gl.constexpr(128)
 TOKENS = gl.constexpr(8)
 
 _SPLIT_WORD = gl.constexpr("mov.b32 {$0, $1}, $2;")
+_FP8_TO_FP16 = gl.constexpr("""{ .reg .b16 a, b;
+mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }""")
 # Every e4m3 value is a bf16 too, so truncating is exact. Triton's own conversion takes a slower unit.
 _FP8_TO_BF16 = gl.constexpr("""{ .reg .b16 a, b, h0, h1, h2, h3; .reg .b32 p, q, f0, f1, f2, f3;
 mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 p, a; cvt.rn.f16x2.e4m3x2 q, b; mov.b32 {h0, h1}, p; mov.b32 {h2, h3}, q;
@@ -88,25 +90,24 @@ def load_weights(
     inside = per_item(live, WORDS)
     second_inside = per_item(live & (block * BLOCK + GRANULE < INPUTS), WORDS) if INPUTS % BLOCK else inside
     if PER_WORD == 1:
-        start = matrix.data + expert * matrix.strides[0] + (row // STRIP * matrix.strides[1] + block * 256)
+        start = matrix.data + expert * matrix.expert_stride + (row // STRIP * matrix.row_stride + block * 256)
         words = per_item(start, WORDS) + (along(8, 1, WORDS) * 16 + along(16, 2, WORDS))
-        start = matrix.scale + expert * matrix.scale_strides[0] + (row // STRIP * matrix.scale_strides[1] + block * 64)
+        start = strip_scales(matrix, expert, output) + block * 64
         scale_words = per_item(start.to(gl.pointer_type(gl.int32)), WORDS) + along(8, 1, WORDS)
-        excess = excess_at(matrix, per_item(expert, SUMS), row + along(STRIP, 1, SUMS), INPUTS)
+        excess = excess_at(matrix, per_item(expert, SUMS), output + along(STRIP, 1, SUMS), INPUTS)
         scales = gl.load(scale_words, inside, 0), gl.load(scale_words + 8, second_inside, 0)
         scales += (gl.load(excess, per_item(live, SUMS), 0),)
     else:
-        start = per_item(matrix.data + expert * matrix.strides[0] + block * BLOCK, WORDS)
-        start += (row + along(STRIP, 1, WORDS) * matrix.step).to(gl.int64) * matrix.strides[1]
+        start = per_item(matrix.data + expert * matrix.expert_stride + block * BLOCK, WORDS)
+        start += (row + along(STRIP, 1, WORDS) * matrix.step).to(gl.int64) * matrix.row_stride
         words = start.to(gl.pointer_type(gl.int32)) + along(GRANULE // PER_WORD, 2, WORDS)
         scales = ()
         if matrix.scale is not None:
-            at = row // 128 * matrix.scale_strides[1] + block * matrix.scale_strides[2]
-            scales = (gl.load(matrix.scale + expert * matrix.scale_strides[0] + at, live, 0.0),)
+            at = row // 128 * matrix.scale_row_stride + block * matrix.scale_block_stride
+            scales = (gl.load(matrix.scale + expert * matrix.scale_expert_stride + at, live, 0.0),)
     first = gl.load(words, inside, 0, eviction_policy="evict_first")
-    second = gl.load(
-        words + (128 if PER_WORD == 1 else GRANULE // PER_WORD), second_inside, 0, eviction_policy="evict_first"
-    )
+    words += 128 if PER_WORD == 1 else GRANULE // PER_WORD
+    second = gl.load(words, second_inside, 0, eviction_policy="evict_first")
     return (first, second) + scales  # noqa: RUF005 - a kernel cannot unpack into a tuple
 
 
@@ -114,20 +115,21 @@ def load_weights(
 def multiply(weights: gl.tuple, inputs: gl.tuple, STORED_AS: gl.constexpr) -> gl.tensor:
     """[items, 16, 8], with the weights' scales applied."""
     SUMS: gl.constexpr = sums_layout(gl.num_warps())
+    WIDEN: gl.constexpr = _FP8_TO_FP16 if inputs[0].dtype.is_fp16() else _FP8_TO_BF16
     sums = gl.zeros([inputs[0].shape[0], STRIP, TOKENS], gl.float32, SUMS)
     for i in gl.static_range(2):
-        if gl.int32 == STORED_AS:
+        if STORED_AS.is_int32():
             values = decode(weights[i], weights[2 + i])
-        elif gl.float8e4nv == STORED_AS:
-            low, high = gl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [weights[i]], (gl.int32, gl.int32), True, 1)
-            values = _split_words(_alternate(low, high)).to(gl.bfloat16, bitcast=True)
+        elif STORED_AS.is_fp8():
+            low, high = gl.inline_asm_elementwise(WIDEN, "=r,=r,r", [weights[i]], (gl.int32, gl.int32), True, 1)
+            values = _split_words(_alternate(low, high)).to(inputs[i].dtype, bitcast=True)
         else:
             values = _split_words(weights[i]).to(STORED_AS, bitcast=True)
         values = gl.convert_layout(values, operand_layout(0, gl.num_warps(), STORED_AS), assert_trivial=True)
         sums = mma_v2(values, inputs[i], sums)
-    if gl.int32 == STORED_AS:
+    if STORED_AS.is_int32():
         sums *= factor_of(weights[4])
-    elif gl.float8e4nv == STORED_AS:
+    elif STORED_AS.is_fp8():
         sums *= per_item(weights[2], SUMS)
     return sums
 

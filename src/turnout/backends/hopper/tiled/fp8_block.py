@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ..intrinsics import LANES, async_load
+from ..operands import Matrix
 from .mailbox import PLAIN
 from .pieces import SHARE, accumulator_layout, by_token, count_pieces, piece_rows, piece_start, piece_tokens, zero_sums
 from .records import HALF, Phase, Ring, Tiling
@@ -41,10 +42,10 @@ def load_scales(
 
 
 @gluon.jit
-def _scale_at(half: gl.tuple, expert: gl.tensor, column: gl.tensor, k: gl.tensor) -> gl.tensor:
+def _scale_at(half: Matrix, expert: gl.tensor, column: gl.tensor, k: gl.tensor) -> gl.tensor:
     block = (half.first + column * half.step) // 128
-    strides = half.scale_strides
-    return half.scale + expert.to(gl.int64) * strides[0] + (block * strides[1] + k * strides[2])
+    within = block * half.scale_row_stride + k * half.scale_block_stride
+    return half.scale + expert.to(gl.int64) * half.scale_expert_stride + within
 
 
 @gluon.jit

@@ -3,6 +3,7 @@
 Each block has five roles: a scheduler, a loader of weights, a loader of tokens, and two multipliers.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from triton.experimental import gluon
@@ -91,9 +92,10 @@ def _run_roles(
 def run_phases(phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Routes, narrow: bool, gpu: Gpu) -> None:
     """`matrices` are the first phase's low and high halves, then the second phase's weight if there is one."""
     loop, x_scale = LOOPS[matrices[0].weight.format], phases[0].x_scale
-    tiling = loop.tiling(
-        narrow, phases[-1].recipe.value.terms_in, any([rows.weight.bias is not None for rows in matrices])
-    )
+    biased = any(rows.weight.bias is not None for rows in matrices)
+    tiling = loop.tiling(narrow, phases[-1].recipe.value.terms_in, biased)
+    if phases[-1].out.itemsize == 4:
+        tiling = replace(tiling, run=32)  # there is room for 8 KiB
     outputs = phases[0].outputs, phases[0].outputs, phases[-1].outputs
     descriptors = [_describe(rows, each, tiling) for rows, each in zip(matrices, outputs, strict=False)]
     launch(

@@ -40,6 +40,7 @@ def _copy_weights(
     TILING: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = descriptors[0].block_type
+    LAYOUT: gl.constexpr = descriptors[0].layout
     steps = gl.cdiv(phase.inputs, TILING.step)
     columns = tile.column, tile.column + (0 if phase.recipe.gated else HALF)
     policy = make_policy(tile.siblings == 1)
@@ -52,9 +53,7 @@ def _copy_weights(
             for k in range(first, end):
                 stage = (step + k) % TILING.stages
                 corner = [tile.expert, columns[half] // (HALF // BOX.shape[1]), k * BOX.shape[2]]
-                target = ring.weights.index(2 * stage + half)._reinterpret(
-                    BOX.element_ty, BOX.shape, descriptors[0].layout
-                )
+                target = ring.weights.index(2 * stage + half)._reinterpret(BOX.element_ty, BOX.shape, LAYOUT)
                 note_policy(policy)
                 tma_load(descriptors[half], corner, ring.full.index(stage), target)
         for k in range(first, end):

@@ -42,19 +42,11 @@ def _multiply_tile(
     TILING: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
+    steps = gl.cdiv(phase.inputs, TILING.step)
     for i in gl.static_range(len(TILING.widths)):
         if (tile.rows > (TILING.widths[i - 1] if i else 0)) & (tile.rows <= TILING.widths[i]):
-            sums = MULTIPLY(
-                ring,
-                step,
-                gl.cdiv(phase.inputs, TILING.step),
-                phase.recipe.terms_in,
-                GROUP,
-                TILING.widths[i],
-                TILING.run,
-            )
+            sums = MULTIPLY(ring, step, steps, phase.recipe.terms_in, GROUP, TILING.widths[i], TILING.run)
+            lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
             await_signal(mail.described, turn)
-            for j in gl.static_range(len(sums) // 2):
-                finish(
-                    sums[j], sums[len(sums) // 2 + j], mail, turn, tile, phase, work, peaks, GROUP, j * sums[0].shape[0]
-                )
+            for j in gl.static_range(len(lows)):
+                finish(lows[j], highs[j], mail, turn, tile, phase, work, peaks, GROUP, j * lows[0].shape[0])

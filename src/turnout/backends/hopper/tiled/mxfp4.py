@@ -5,14 +5,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma, warpgroup_mma_wait
 
 from ..intrinsics import async_load
-from ..mxfp4 import GRANULE, STRIP, decode
-from ..operands import Matrix
+from ..mxfp4 import GRANULE, STRIP, decode, strip_scales
 from .pieces import SHARE, by_token, count_pieces, piece_tokens, zero_sums
 from .records import HALF, Phase, Ring, Tiling
 from .ring import await_full, hand_back
 
 STRIPS = gl.constexpr(HALF // STRIP)
-_ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+_PLAIN_WORDS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+_PLAIN_SCALES = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0]))  # a strip for each warp
 
 _NARROW = Tiling(widths=(8, 16, 32, 64), step=128, stages=6)
@@ -26,12 +26,8 @@ def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
     ROWS: gl.constexpr = 8 * TILING.step // GRANULE
-    return (
-        gl.allocate_shared_memory(gl.int32, [2 * TILING.stages, STRIPS, ROWS, 16], _ROW_MAJOR),
-        gl.allocate_shared_memory(
-            gl.int32, [TILING.stages, 2 * STRIPS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-        ),
-    )
+    words = gl.allocate_shared_memory(gl.int32, [2 * TILING.stages, STRIPS, ROWS, 16], _PLAIN_WORDS)
+    return words, gl.allocate_shared_memory(gl.int32, [TILING.stages, 2 * STRIPS, ROWS], _PLAIN_SCALES)
 
 
 @gluon.jit
@@ -44,18 +40,9 @@ def load_scales(
     word = k * WORDS + gl.arange(0, WORDS, gl.SliceLayout(0, COPY))[None, :]
     for i in gl.static_range(2):
         column = columns[i] + strip * STRIP
-        row = _strip_scales(phase.high if i else phase.low, expert, column)
+        row = strip_scales(phase.high if i else phase.low, expert, column)
         inside = (column < phase.outputs) & (word < phase.inputs // GRANULE * 8)
         async_load(target.slice(i * STRIPS, STRIPS), row.to(gl.pointer_type(gl.int32)) + word, inside)
-
-
-@gluon.jit
-def _strip_scales(half: Matrix, expert: gl.tensor, column: gl.tensor) -> gl.tensor:
-    return (
-        half.scale
-        + expert.to(gl.int64) * half.scale_strides[0]
-        + (half.first + column) // STRIP * half.scale_strides[1]
-    )
 
 
 @gluon.jit
@@ -86,6 +73,11 @@ def _decode_share(
 
 
 @gluon.jit
+def _as_operand(weights: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+
+
+@gluon.jit
 def _multiply_by_warps(
     ring: Ring, step: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.tuple:
@@ -98,14 +90,8 @@ def _multiply_by_warps(
         for granule in gl.static_range(ring.weights.shape[2] // 8):
             tokens = piece_tokens(ring, stage, WIDTH, 0, 0).slice(granule * GRANULE, GRANULE, 1)
             tokens = tokens.permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
-            weights = _decode_share(ring, stage, 0, GROUP, granule)
-            low = mma_v2(
-                gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True), tokens, low
-            )
-            weights = _decode_share(ring, stage, 1, GROUP, granule)
-            high = mma_v2(
-                gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True), tokens, high
-            )
+            low = mma_v2(_as_operand(_decode_share(ring, stage, 0, GROUP, granule), LAYOUT), tokens, low)
+            high = mma_v2(_as_operand(_decode_share(ring, stage, 1, GROUP, granule), LAYOUT), tokens, high)
         hand_back(ring, step + k, True)
     return low, high
 
@@ -126,13 +112,9 @@ def _multiply_by_warpgroup(
             for half in gl.static_range(2):
                 weights = _decode_share(ring, stage, half, GROUP, granule)
                 for i in gl.static_range(PIECES):
-                    operand = gl.convert_layout(
-                        weights, gl.DotOperandLayout(0, sums[i].type.layout, 2), assert_trivial=True
-                    )
+                    operand, total = _as_operand(weights, gl.constexpr(sums[i].type.layout)), before[half * PIECES + i]
                     tokens = piece_tokens(ring, stage, WIDTH, i, 0).slice(granule * GRANULE, GRANULE, 1)
-                    issued += (
-                        warpgroup_mma(operand, tokens.permute((1, 0)), before[half * PIECES + i], is_async=True),
-                    )
+                    issued += (warpgroup_mma(operand, tokens.permute((1, 0)), total, is_async=True),)
                     fragments += (operand,)
         sums = warpgroup_mma_wait(0, deps=issued + fragments)[: 2 * PIECES]
         hand_back(ring, step + k, True)

@@ -52,11 +52,16 @@ def zero_sums(WIDTH: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def by_token(sums: gl.tuple, MOST: gl.constexpr) -> gl.tuple:
     """Turns the sums to [tokens, outputs], in runs of at most MOST tokens. No value leaves its register."""
-    runs = ()
-    for i in gl.static_range(len(sums)):
-        if sums[i].shape[1] > MOST:
-            first, second = sums[i].reshape(SHARE, 2, MOST).permute(2, 0, 1).split()
-            runs += (first, second)
+    return _halve(_halve([each.permute(1, 0) for each in sums], MOST), MOST)
+
+
+@gluon.jit
+def _halve(runs: gl.tuple, MOST: gl.constexpr) -> gl.tuple:
+    halved = ()
+    for i in gl.static_range(len(runs)):
+        if runs[i].shape[0] > MOST:
+            first, second = runs[i].reshape(2, runs[i].shape[0] // 2, SHARE).permute(1, 2, 0).split()
+            halved += (first, second)
         else:
-            runs += (sums[i].permute(1, 0),)
-    return runs
+            halved += (runs[i],)
+    return halved
