@@ -320,10 +320,10 @@ def place_routes(
         fill(out.zero, zeros, 0, 512)
 
 
-def allocate_blocks(ids: torch.Tensor, num_experts: int, step: int = 1) -> Blocks:
+def allocate_blocks(ids: torch.Tensor, num_experts: int, warps: int, step: int = 1) -> Blocks:
     """The tokens in a block are a multiple of `step`."""
     tokens, top_k = ids.shape
-    span = max(-(-tokens // TUNING.blocks), 32 * TUNING.warps // top_k)
+    span = max(-(-tokens // TUNING.blocks), 32 * warps // top_k)
     span += -span % step
     blocks, shares = -(-tokens // span), -(-span * top_k // SHARE.value)
     counts = ids.new_empty((whole_warps(num_experts), BLOCKS.value), dtype=torch.int32)
@@ -360,7 +360,8 @@ def _sort_few(job: Job, zero: torch.Tensor | None, tile: int, warps: int, pdl: b
 
 def _sort_many(job: Job, zero: torch.Tensor | None, pdl: bool) -> Plan:
     out, zeros = _allocate(job, zero)
-    blocks, ids = allocate_blocks(out.rows, job.sizes.local), (job.source, job.tokens, job.offset, job.sizes)
+    blocks = allocate_blocks(out.rows, job.sizes.local, TUNING.warps)
+    ids = (job.source, job.tokens, job.offset, job.sizes)
     counting = (*ids, out.rows, blocks.counts, blocks.tokens, TUNING.warps, pdl)
     launch(count_routes, blocks.counting, *counting, num_warps=TUNING.warps, launch_pdl=pdl)
     placing = (*ids, out, blocks.counts, blocks.tokens, zeros, pdl)

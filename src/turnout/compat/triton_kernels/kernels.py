@@ -167,7 +167,8 @@ def tabulate(logits: torch.Tensor, request: Request, gpu: Gpu | None) -> Tables:
     )
     on_device, count = (None, live_rows) if isinstance(live_rows, int) else (live_rows, 0)
     rows = tuning.warps * tokens_per_warp(total, most=8)
-    choice, blocks = Choice(ids, logits.new_empty(routes), on_device), sorting.allocate_blocks(ids, kept, rows)
+    choice = Choice(ids, logits.new_empty(routes), on_device)
+    blocks = sorting.allocate_blocks(ids, kept, tuning.warps, rows)
 
     inputs = (strided(logits), None if given_ids is None else strided(given_ids))
     source, sizes = Source(strided(ids), None), Sizes(top_k, kept, total)

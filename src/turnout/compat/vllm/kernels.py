@@ -24,6 +24,7 @@ from ...backends.triton.sorting import (
 from ...device import Gpu
 
 FEW = tl.constexpr(64)  # routes that one program aligns
+COUNTING_WARPS = 4  # fewer than the layer's sort has, which sees no small batches
 TILES = tl.constexpr(512)  # tiles whose experts a program finds at once
 
 
@@ -140,10 +141,10 @@ def align(
     if routes <= FEW.value:
         launch(align_few_routes, 1, source, names, out, routes, size, sizes, block_size, num_warps=8)
     else:
-        blocks, numbers, pdl = sorting.allocate_blocks(ids, num_experts), padded.new_empty(routes), chained(gpu)
-        warps = sorting.TUNING.warps
-        counting = (source, padded, size, numbers, blocks.counts, tokens, blocks.tokens, sizes, warps, pdl)
-        launch(count_and_pad, blocks.counting, *counting, num_warps=warps)
+        blocks = sorting.allocate_blocks(ids, num_experts, COUNTING_WARPS)
+        numbers, pdl = padded.new_empty(routes), chained(gpu)
+        counting = (source, padded, size, numbers, blocks.counts, tokens, blocks.tokens, sizes, COUNTING_WARPS, pdl)
+        launch(count_and_pad, blocks.counting, *counting, num_warps=COUNTING_WARPS)
         programs = max(blocks.placing, min(-(-tiles // TILES.value), sorting.TUNING.blocks))
         placing = (source, names, out, tiles, numbers, blocks.counts, tokens, blocks.tokens, sizes, block_size, pdl)
         launch(place_aligned, programs, *placing, num_warps=sorting.TUNING.placing_warps, maxnreg=128, launch_pdl=pdl)
