@@ -11,7 +11,7 @@ from ... import Layer, Matmul
 from ...triton.combine import combine
 from ...triton.launch import launch
 from ...triton.quantize import BLOCK, empty_rows, quantize_into
-from ...triton.sorting import route_and_plan
+from ...triton.sorting import counts_bytes, route_and_plan
 from ...triton.unrouted import fill_unrouted
 from ..inputs import contiguous, needs_copy, readable
 from ..operands import matrix_of
@@ -20,6 +20,7 @@ from .records import Phase, Recipe, Routes
 from .scheduler import hopper_clear_ticket
 
 _FEW_ROWS = 24  # for each expert, on average: up to here, narrower tiles in a deeper ring are faster
+_SPACING = 8192  # what rounding up each buffer of the scratch can add
 _WEIGHT_AT = {"output": None, "intermediate": "result", "input": "product"}
 
 
@@ -90,8 +91,8 @@ def scratch_bytes(layer: Layer) -> int:
 
     per_token = row_bytes(hidden) if _quantizes(layer, experts.down) or needs_copy(x, experts.down) else 0
     per_route = row_bytes(intermediate) + hidden * _parts_dtype(layer).itemsize + 20  # and the routing and the plan
-    counts = 4 * 2 * max(local, 16) * min(len(x) + 2, 130)
-    return len(x) * (per_token + top_k_of(layer.routing) * per_route) + counts + 8192
+    routes = len(x) * top_k_of(layer.routing)
+    return len(x) * per_token + routes * per_route + counts_bytes(routes, local) + 8 * local + _SPACING
 
 
 def _terms(work: Layer | Matmul, weight: Weight) -> int:
