@@ -1,13 +1,11 @@
 """torch.compile, export and autograd."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from cases import CASES, Case, Problem, plain
 
 import turnout
-from turnout import Activation, Experts, Placement, Router, Weight, testing
+from turnout import Activation, Experts, Placement, Router, Weight
 
 BY_NAME = {str(case): case for case in CASES}
 
@@ -95,36 +93,6 @@ def test_export_and_meta_tensors():
     args = problem.x, problem.logits, problem.experts.gate_up.data, problem.experts.down.data
     assert torch.equal(torch.export.export(Block(), args).module()(*args), problem.run())
     assert Block()(*(tensor.to("meta") for tensor in args)).shape == (21, 256)
-
-
-@pytest.mark.parametrize("mode", ["eager", "out", "compiled"])
-@pytest.mark.parametrize("which", ["x", "logits", "weight", "shared"])
-def test_gradients_are_refused_and_never_missing(which, mode, compiler, device):
-    problem = Problem(replace(plain("dense", None), shared={"size": 64}), device)
-    expected, experts = problem.run(), problem.experts
-    tensors = {
-        "x": problem.x,
-        "logits": problem.logits,
-        "weight": experts.down.data,
-        "shared": experts.shared.down.data,
-    }
-    tensors[which].requires_grad_()
-    with torch.no_grad():
-        assert torch.equal(problem.run(), expected)
-
-    moe = torch.compile(turnout.moe, backend=compiler, fullgraph=True) if mode == "compiled" else turnout.moe
-    actual = moe(*problem.args, out=torch.empty_like(expected) if mode == "out" else None)
-    assert torch.equal(actual, expected)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        actual.sum().backward()
-
-
-def test_gradients_of_route_and_grouped_mm_are_refused_too():
-    logits, weight = testing.random_rows(4, 3).requires_grad_(), testing.random_weight(3, 8, 16).data.requires_grad_()
-    routing = turnout.route(logits, Router(2))
-    for result in (routing.weights, turnout.grouped_mm(testing.random_rows(4, 16), weight, routing.expert_ids)):
-        with pytest.raises(NotImplementedError, match="no backward pass"):
-            result.sum().backward()
 
 
 def test_autograd_notices_a_write_to_out(kernel_backend, device):

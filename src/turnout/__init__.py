@@ -9,13 +9,14 @@ from .quantization import dequantize, quantize
 from .routing import Router, Routing
 from .schedule import Plan
 from .warmup import warmup
-from .weights import Experts, Placement, Weight
+from .weights import Experts, Lora, Placement, Weight
 
 __all__ = [
     "Activation",
     "Experts",
     "Explanation",
     "LoadedLayer",
+    "Lora",
     "Placement",
     "Plan",
     "Router",

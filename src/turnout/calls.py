@@ -7,7 +7,7 @@ import torch
 from .formats.fp8_block import FP8
 from .routing import Gating, Routing
 from .schedule import Plan
-from .weights import Experts, Placement, Weight
+from .weights import Experts, Placement, Weight, projections
 
 
 class LayerCall(NamedTuple):
@@ -86,6 +86,8 @@ def inputs(call: Call) -> list[torch.Tensor]:
     elif isinstance(call, MatmulCall):
         weight, plan = call.weight, call.routes
         found = [call.x, call.x_scale, weight.data, weight.scale, weight.bias, call.ends, call.route_weights]
+        if weight.lora is not None:
+            found += weight.lora.a, weight.lora.b
         found += (plan.offsets, plan.routes, plan.rows) if isinstance(plan, Plan) else (plan,)
     elif isinstance(call, RouteCall):
         found = [*_of_routing(call.gating)]
@@ -102,7 +104,8 @@ def _of_routing(routing: Routing | Gating) -> tuple[torch.Tensor | None, ...]:
 
 def _of_experts(experts: Experts) -> list[torch.Tensor | None]:
     found = [] if experts.shared is None else _of_experts(experts.shared)
-    gate_up = experts.gate_up
-    for weight in (*gate_up, experts.down) if isinstance(gate_up, tuple) else (gate_up, experts.down):
+    for weight in projections(experts):
         found += weight.data, weight.scale, weight.bias
+        if weight.lora is not None:
+            found += weight.lora.a, weight.lora.b
     return found if experts.placement is None else [*found, experts.placement.map]

@@ -8,7 +8,7 @@ from .formats.dense import DTYPES as FLOATS
 from .formats.fp8_block import BLOCK, FP8
 from .routing import MAX_EXPERTS, Gating, Router, Routing
 from .schedule import Plan
-from .weights import Experts, Placement, Weight
+from .weights import Experts, Placement, Weight, has_lora
 
 INPUTS = (*FLOATS, FP8)
 IDS = (torch.int32, torch.int64, torch.uint32)
@@ -36,6 +36,8 @@ def check_layer(call: LayerCall) -> None:
     check_type("batch_invariant", call.batch_invariant, bool)
     if call.max_scratch_bytes is not None:
         check_int("max_scratch_bytes", call.max_scratch_bytes, 0)
+    if (call.batch_invariant or call.max_scratch_bytes is not None) and has_lora(experts):
+        raise NotImplementedError("batch_invariant and max_scratch_bytes are not built for experts with LoRA")
     _check_options(call, device)
 
 

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import checks, dispatch, ops
+from . import autocast, checks, dispatch, ops, training
 from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
 from .device import Gpu, gpu_of
 from .routing import Gating, Router, Routing
 from .schedule import Plan
-from .weights import Experts, Placement, Weight, as_weight
+from .weights import Experts, Placement, Weight, as_weight, has_lora
 
 Result = TypeVar("Result")
 
@@ -40,9 +40,7 @@ def moe(
     """
     gating = Gating(logits, router, choice_bias, expert_ids, expert_scale)
     options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
-    call = LayerCall(x, x_scale, gating, experts, shared_scale, *options)
-    checks.check_layer(call)
-    return _run(call, x, dispatch.layer, ops.layer, out, status)
+    return _layer(LayerCall(x, x_scale, gating, experts, shared_scale, *options))
 
 
 def apply_experts(
@@ -77,9 +75,7 @@ def apply_experts(
             a GPU never falls back to "torch".
     """
     options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
-    call = LayerCall(x, x_scale, routing, experts, shared_scale, *options)
-    checks.check_layer(call)
-    return _run(call, x, dispatch.layer, ops.layer, out, status)
+    return _layer(LayerCall(x, x_scale, routing, experts, shared_scale, *options))
 
 
 def route(
@@ -145,8 +141,19 @@ def grouped_mm(
     """
     options = out, out_dtype, precision, status, backend
     call = MatmulCall(x, x_scale, as_weight("weight", weight), routes, ends, route_weights, *options)
+    if autocast.is_on():
+        call = autocast.matmul(call)
     checks.check_matmul(call)
-    return _run(call, x, dispatch.grouped_mm, ops.grouped_mm, out, status)
+    directly = dispatch.grouped_mm if call.weight.lora is None else training.grouped_mm
+    return _run(call, call.x, directly, ops.grouped_mm, out, status)
+
+
+def _layer(call: LayerCall) -> torch.Tensor:
+    if autocast.is_on():
+        call = autocast.layer(call)
+    checks.check_layer(call)
+    directly = training.layer if has_lora(call.experts) else dispatch.layer
+    return _run(call, call.x, directly, ops.layer, call.out, call.status)
 
 
 def _run(

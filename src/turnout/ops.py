@@ -6,23 +6,24 @@ Ops write to no argument: `out` and `status` are filled by ordinary copies after
 
 from collections.abc import Callable, Iterator
 from dataclasses import fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from . import dispatch
+from . import dispatch, training
 from .activations import Activation
-from .calls import LayerCall, MatmulCall, PlanCall, RouteCall, result_buffer, result_dtype
+from .calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer, result_dtype
 from .device import gpu_of
 from .routing import Gating, Router, Routing
 from .schedule import Plan
-from .weights import Experts, Placement, Weight
+from .weights import Experts, Lora, Placement, Weight
 
 # An exported solution bundles this package under another name, and may be loaded beside it.
 _NAMESPACE = "".join(character if character.isalnum() else "_" for character in __package__)
 
 _TUPLES: tuple[Any, ...] = (LayerCall, MatmulCall, RouteCall, PlanCall, Gating)
-_DATACLASSES: tuple[Any, ...] = (Activation, Experts, Placement, Plan, Router, Routing, Weight)
+_DATACLASSES: tuple[Any, ...] = (Activation, Experts, Lora, Placement, Plan, Router, Routing, Weight)
 _RECORDS = {kind.__name__: (kind, kind._fields) for kind in _TUPLES} | {
     kind.__name__: (kind, tuple(field.name for field in fields(kind))) for kind in _DATACLASSES
 }
@@ -30,7 +31,9 @@ _CONSTANTS = {str(value): value for value in (None, False, True, torch.bfloat16,
 
 
 def layer(call: LayerCall) -> torch.Tensor:
-    return _with_outputs(_layer_op, call)
+    if isinstance(call.routing, Gating):
+        call = call._replace(routing=_without_choice_gradient(call.routing))
+    return _with_outputs(_keeping_op if _is_trained(call) and training.keeps(call) else _layer_op, call)
 
 
 def grouped_mm(call: MatmulCall) -> torch.Tensor:
@@ -38,17 +41,26 @@ def grouped_mm(call: MatmulCall) -> torch.Tensor:
 
 
 def route(call: RouteCall) -> Routing:
-    return Routing(*_apply(_route_op, call))
+    return Routing(*_apply(_route_op, call._replace(gating=_without_choice_gradient(call.gating))))
 
 
 def plan(call: PlanCall) -> Plan:
     return Plan(*_apply(_plan_op, call))
 
 
+def _is_trained(call: LayerCall) -> bool:
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs(call)])
+
+
+def _without_choice_gradient(gating: Gating) -> Gating:
+    return gating if gating.choice_bias is None else gating._replace(choice_bias=gating.choice_bias.detach())
+
+
 def _with_outputs(op: Any, call: Any) -> torch.Tensor:
-    result, *flag = _apply(op, call._replace(out=None, out_dtype=result_dtype(call)))
+    status = None if call.status is None else call.status.clone()  # autograd saves it, so it must not change
+    result, *others = _apply(op, call._replace(out=None, out_dtype=result_dtype(call), status=status))
     if call.status is not None:
-        call.status.copy_(flag[0])
+        call.status.copy_(others[0])
     return result if call.out is None else call.out.copy_(result)
 
 
@@ -118,7 +130,7 @@ def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[A
             return run(_unflatten(tensors, ints, floats, nesting), gpu_of(tensors[0].device))
 
     op.register_fake(lambda *leaves: fake(_unflatten(*leaves)))
-    op.register_autograd(_backward, setup_context=_note_inputs)
+    op.register_autograd(_backward, setup_context=_save)
     return op
 
 
@@ -130,6 +142,11 @@ def _run_with_status(run: Callable[..., torch.Tensor]) -> Callable[..., list[tor
         return [run(call._replace(status=flag), gpu), flag]
 
     return results
+
+
+def _run_and_keep(call: LayerCall, gpu: Any) -> list[torch.Tensor]:
+    kept: list[torch.Tensor] = []
+    return _run_with_status(partial(training.layer, kept=kept))(call, gpu) + kept
 
 
 def _run_to_record(run: Callable[..., Routing | Plan]) -> Callable[..., list[torch.Tensor]]:
@@ -155,26 +172,48 @@ def _fake_plan(call: PlanCall) -> list[torch.Tensor]:
     return [ids.new_empty(shape, dtype=torch.int32) for shape in ((call.num_experts + 1,), (ids.numel(),), ids.shape)]
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::missing_gradient", mutates_args=())
-def _missing_gradient(upstream: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    """An op, so that it raises when a backward pass is run, and not when `torch.compile` traces one just in case."""
-    raise NotImplementedError("Turnout has no backward pass: detach its inputs, or call it under torch.no_grad()")
+@torch.library.custom_op(f"{_NAMESPACE}::gradients", mutates_args=())
+def _gradients_op(
+    tensors: list[torch.Tensor],
+    ints: list[int],
+    floats: list[float],
+    nesting: str,
+    wanted: list[int],
+    upstream: torch.Tensor,
+    kept: list[torch.Tensor],
+) -> list[torch.Tensor]:
+    """The gradients of the `wanted` tensors of any call, each laid out as `empty_like` would."""
+    tensors = [tensor.detach() for tensor in tensors]  # one that was given twice becomes two, with a gradient each
+    call, leaves = _unflatten(tensors, ints, floats, nesting), [tensors[index] for index in wanted]
+    with torch.cuda.device_of(upstream), torch.autocast(upstream.device.type, enabled=False):
+        return training.gradients(call, leaves, upstream, kept, gpu_of(upstream.device))
 
 
-_missing_gradient.register_fake(lambda upstream, shape, dtype: upstream.new_empty(shape, dtype=dtype))
+@_gradients_op.register_fake
+def _fake_gradients(tensors: list[torch.Tensor], *others: Any) -> list[torch.Tensor]:
+    return [torch.empty_like(tensors[index]) for index in others[3]]
 
 
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    ctx.wanted = [(tensor.shape, tensor.dtype) if tensor.requires_grad else None for tensor in inputs[0]]
-    ctx.scalars = [None if scalars else [] for scalars in inputs[1:]]  # an empty list passes for a list of tensors
-    ctx.result = next(index for index, tensor in enumerate(output) if tensor.is_floating_point())
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    tensors, *ctx.scalars = inputs
+    ctx.count, ctx.wanted = len(tensors), [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+    ctx.result, *kept = (index for index, tensor in enumerate(output) if tensor.is_floating_point())
+    ctx.save_for_backward(*tensors, *(output[index] for index in kept))
+    ctx.mark_non_differentiable(*(output[index] for index in kept))
+    ctx.set_materialize_grads(False)  # or each tensor that is kept would get a gradient of zeros
 
 
-def _backward(ctx: Any, upstream: list[torch.Tensor]) -> tuple[Any, ...]:
-    return [like and _missing_gradient(upstream[ctx.result], *like) for like in ctx.wanted], *ctx.scalars
+def _backward(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
+    saved, found = list(ctx.saved_tensors), {}
+    if upstream[ctx.result] is not None:
+        results = _gradients_op(saved[: ctx.count], *ctx.scalars, ctx.wanted, upstream[ctx.result], saved[ctx.count :])
+        found = dict(zip(ctx.wanted, results, strict=True))
+    # An empty list passes for a list of tensors.
+    return [found.get(index) for index in range(ctx.count)], *(None if each else [] for each in ctx.scalars)
 
 
-_layer_op = _define("layer", _run_with_status(dispatch.layer), _fake_result)
-_grouped_mm_op = _define("grouped_mm", _run_with_status(dispatch.grouped_mm), _fake_result)
+_layer_op = _define("layer", _run_with_status(training.layer), _fake_result)
+_keeping_op = _define("layer_keeping", _run_and_keep, lambda call: _fake_result(call) + training.empty_kept(call))
+_grouped_mm_op = _define("grouped_mm", _run_with_status(training.grouped_mm), _fake_result)
 _route_op = _define("route", _run_to_record(dispatch.route), _fake_routing)
 _plan_op = _define("plan", _run_to_record(dispatch.plan), _fake_plan)

@@ -1,7 +1,7 @@
 """Repacking weights for the GPU that they are on, and back."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -81,13 +81,21 @@ def _deal(rows: torch.Tensor, ways: int) -> torch.Tensor:
     return rows if ways == 1 else rows.unflatten(1, (-1, ways)).transpose(1, 2).flatten(1, 2)
 
 
+def _deal_additions(weight: Weight, ways: int) -> dict[str, Any]:
+    bias, lora = weight.bias, weight.lora
+    return {
+        "bias": None if bias is None else _deal(bias, ways),
+        "lora": lora and replace(lora, b=_deal(lora.b, ways)),
+    }
+
+
 def _pack(weight: Weight, ways: int = 1) -> Weight:
     assert weight.scale is not None
     data, scale = packed.empty(*weight.shape, weight.data.device)
     for expert in range(len(data)):  # one at a time, to bound the temporaries
         one = slice(expert, expert + 1)
         data[one], scale[one] = packed.pack(_deal(weight.data[one], ways), _deal(weight.scale[one], ways))
-    return Weight(data, "mxfp4_packed", scale=scale, bias=None if weight.bias is None else _deal(weight.bias, ways))
+    return Weight(data, "mxfp4_packed", scale=scale, **_deal_additions(weight, ways))
 
 
 def _unpack(weight: Weight, ways: int = 1) -> Weight:
@@ -98,4 +106,4 @@ def _unpack(weight: Weight, ways: int = 1) -> Weight:
     for expert in range(experts):
         one = slice(expert, expert + 1)
         data[one], scale[one] = (_deal(each, ways) for each in packed.unpack(weight.data[one], weight.scale[one]))
-    return Weight(data, "mxfp4", scale=scale, bias=None if weight.bias is None else _deal(weight.bias, ways))
+    return Weight(data, "mxfp4", scale=scale, **_deal_additions(weight, ways))

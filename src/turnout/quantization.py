@@ -21,7 +21,7 @@ def quantize(tensor: torch.Tensor | Weight, format: str, *, block: tuple[int, in
     source = as_weight("tensor", tensor)
     check_choice("format", format, ("dense", *_ENCODERS))
     if format == "dense":
-        return Weight(dequantize(source), bias=source.bias, block=block)
+        return Weight(dequantize(source), bias=source.bias, block=block, lora=source.lora)
     if format == "mxfp4":
         check_choice("block (for MXFP4)", block, (None,))
 
@@ -32,7 +32,7 @@ def quantize(tensor: torch.Tensor | Weight, format: str, *, block: tuple[int, in
         parts = parts or [part.new_empty(experts, *part.shape[1:]) for part in encoded]
         for whole, part in zip(parts, encoded, strict=True):
             whole[expert] = part[0]
-    return Weight(parts[0], format, scale=parts[1], bias=source.bias, block=block)
+    return Weight(parts[0], format, scale=parts[1], bias=source.bias, block=block, lora=source.lora)
 
 
 def dequantize(weight: Weight, *, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -177,6 +177,8 @@ def _activate(gate: torch.Tensor, up: torch.Tensor | None, activation: Activatio
 def _linear(x: torch.Tensor, weight: Weight, index: int) -> torch.Tensor:
     scale = None if weight.scale is None else weight.scale[index, None]
     matrix = FORMATS[weight.format].decode(weight.data[index, None], scale, weight.block, torch.float64)[0]
+    if (lora := weight.lora) is not None:
+        matrix = matrix + lora.scale * lora.b[index].double() @ lora.a[index].double()
     return F.linear(x, matrix, None if weight.bias is None else weight.bias[index].double())
 
 

@@ -11,7 +11,7 @@ from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
 from .errors import bad_value
 from .routing import Gating, Routing
 from .schedule import Plan
-from .weights import as_weight
+from .weights import as_weight, has_lora
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Any, Callable[[Any], None]]] = {
     functional.moe: (LayerCall, checks.check_layer),
@@ -37,6 +37,8 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     kind, check = _OPERATIONS[operation]
     call = kind(*(given[name] for name in kind._fields))
     check(call)
+    if has_lora(call.experts) if kind is LayerCall else kind is MatmulCall and call.weight.lora:
+        raise NotImplementedError("explain and warmup are not built for weights with LoRA")
     if not inputs(call)[0].is_meta and isinstance(call, LayerCall | MatmulCall):
         checks.check_overlap(call)
     return call

@@ -1,5 +1,6 @@
 """The experts' weights, and which experts they are."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,30 @@ LAYOUTS = ("gate_up", "up_gate", "interleaved", "up")
 
 
 @dataclass(frozen=True, eq=False)
+class Lora:
+    """A low-rank side path of one projection, which adds `scale * x @ a[e].T @ b[e].T` to expert e's product.
+
+    Args:
+        a: [E, rank, in], in bf16, fp16 or fp32 whatever the weight's format. Products take it in the dtype of x.
+        b: [E, out, rank], likewise. Its rows are in the order of the weight's.
+        scale: `lora_alpha / rank` in PEFT's terms.
+    """
+
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_tensor("a", self.a, ("E", "rank", "in"), dense.DTYPES)
+        experts, rank, _ = self.a.shape
+        check_tensor("b", self.b, (experts, "out", rank), dense.DTYPES, self.a.device)
+        if rank == 0:
+            raise bad_value("a", "a rank of at least 1", list(self.a.shape))
+        if not isinstance(self.scale, int | float) or not -math.inf < self.scale < math.inf:
+            raise bad_value("scale", "a finite number", repr(self.scale))
+
+
+@dataclass(frozen=True, eq=False)
 class Weight:
     """One projection of every expert, [E, out, in]. It wraps the tensors without a copy.
 
@@ -23,6 +48,7 @@ class Weight:
         scale: for FP8, fp32 [E, ceil(out / 128), ceil(in / 128)], which multiplies; for MXFP4, bytes [E, out, in / 32].
         bias: [E, out].
         block: the outputs and inputs that share an FP8 scale; (128, 128) unless given.
+        lora: a side path that is added to the product. It is never merged into `data`.
     """
 
     data: torch.Tensor
@@ -31,6 +57,7 @@ class Weight:
     scale: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     block: tuple[int, int] | None = None
+    lora: Lora | None = None
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
@@ -42,6 +69,11 @@ class Weight:
             raise bad_value("data", "at least one expert, output and input", list(self.shape))
         if self.bias is not None:
             check_tensor("bias", self.bias, self.shape[:2], dense.DTYPES, data.device)
+        if self.lora is not None:
+            check_type("lora", self.lora, Lora)
+            experts, outputs, inputs = self.shape
+            check_tensor("lora.a", self.lora.a, (experts, "rank", inputs), dense.DTYPES, data.device)
+            check_tensor("lora.b", self.lora.b, (experts, outputs, "rank"), dense.DTYPES)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -215,6 +247,19 @@ def as_weight(name: str, value: Weight | torch.Tensor) -> Weight:
         return value
     check_tensor(name, value, ("E", "out", "in"), dense.DTYPES)
     return Weight(value)
+
+
+def projections(experts: Experts) -> tuple[Weight, ...]:
+    """The one or two weights before the activation, and then `down`."""
+    gate_up = experts.gate_up
+    return (*gate_up, experts.down) if isinstance(gate_up, tuple) else (gate_up, experts.down)
+
+
+def has_lora(experts: Experts) -> bool:
+    for weight in projections(experts):
+        if weight.lora is not None:
+            return True
+    return experts.shared is not None and has_lora(experts.shared)
 
 
 def gate_and_up(experts: Experts) -> tuple[Rows | None, Rows]:

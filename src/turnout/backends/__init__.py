@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ..activations import Activation
 from ..device import Gpu
 from ..routing import Gating, Routing
 from ..schedule import Plan
@@ -44,6 +45,30 @@ class Matmul(NamedTuple):
     status: torch.Tensor | None = None
 
 
+class Term(NamedTuple):
+    """Rows times their expert's weight as it stands, [out, in]: the transpose of what a `Matmul` does. No bias."""
+
+    rows: torch.Tensor  # [T or T * K, out], any strides
+    weight: Weight
+
+
+class Activating(NamedTuple):
+    """The step between the projections, on a row for each route. Tensors are [T * K, I] with any strides."""
+
+    gate: torch.Tensor | None
+    up: torch.Tensor
+    activation: Activation
+    weights: torch.Tensor | None  # contiguous [T, K], multiplies `out`
+    out: torch.Tensor  # contiguous
+
+
+class ActivationGradients(NamedTuple):
+    out: torch.Tensor  # given; the rest are written
+    gate: torch.Tensor | None  # with the strides of `Activating.gate`
+    up: torch.Tensor  # with those of `Activating.up`
+    weights: torch.Tensor  # contiguous fp32 [T, K]
+
+
 class Backend(Protocol):
     """Each backend is a package with these functions."""
 
@@ -56,3 +81,32 @@ class Backend(Protocol):
 
     def scratch_bytes(self, layer: Layer) -> int:
         """At least what `forward` allocates."""
+
+
+class Steps(Protocol):
+    """What training and LoRA need besides `grouped_mm`: the `steps` module of the PyTorch and Triton backends.
+
+    Rows are in route order. Those of a route that has no expert here are never read, and need not be written.
+    """
+
+    def multiply(self, terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, gpu: Gpu | None) -> None:
+        """Writes or adds the sum of the terms to `out`, contiguous [T * K, in]. If it writes, other rows become 0."""
+
+    def sum_outer_products(
+        self, left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None
+    ) -> None:
+        """Writes `out[e] = left.T @ right` over expert e's routes. Each has a row per token or per route."""
+
+    def activate(self, work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
+        """The gradient of a route's weight is 0 if it has no expert here."""
+
+    def combine(self, parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
+        """Writes `layer.out` from the down projection's rows. `plan.rows` says where in `parts` they are."""
+
+    def route_gradient(
+        self, gating: Gating, upstream: torch.Tensor, out: torch.Tensor, scale_out: torch.Tensor | None
+    ) -> None:
+        """Writes the logits' gradient and each token's share of `expert_scale`'s, both contiguous [T, E].
+
+        `gating.expert_ids` holds the choice that was made, as `route` gives it.
+        """

@@ -3,6 +3,7 @@
 import torch
 
 from ...routing import Gating, Routing, top_k_of
+from ...schedule import Plan
 from ...weights import Experts, Rows, Weight, gate_and_up
 from .. import Layer
 from .activations import activate
@@ -24,13 +25,18 @@ def forward(layer: Layer) -> None:
         for batch in routes.split(1) if layer.batch_invariant else (routes,):
             results[batch] = expert(x[batch // top_k], weights[batch])
         del expert  # before the next one is dequantised
+    add_up(results, order, routing, layer)
+
+
+def add_up(results: torch.Tensor, order: Plan, routing: Routing, layer: Layer) -> None:
+    """Writes `layer.out` from each route's finished result, in fp32."""
     if layer.status is not None:
         flag_invalid(results, order, layer.status)
 
-    results = results.view(tokens, top_k, -1)
-    if experts.rounding == "deepseek_v4":
+    results = results.view(*order.rows.shape, -1)
+    if layer.experts.rounding == "deepseek_v4":
         results = results.take_along_dim(routing.expert_ids.long().argsort(dim=1, stable=True)[..., None], 1)
-    total = torch.zeros_like(x)
+    total = torch.zeros_like(results[:, 0])
     for result in results.unbind(1):
         total += result
     layer.out.copy_(total if layer.addend is None else total + layer.addend)

@@ -1,0 +1,94 @@
+"""The steps of training and LoRA; see `Steps`."""
+
+import torch
+import torch.nn.functional as F
+
+from ...device import Gpu
+from ...routing import Gating, Routing
+from ...schedule import Plan
+from .. import Activating, ActivationGradients, Layer, Term
+from . import activations
+from .layer import add_up
+from .matmul import Linear, busy_experts, linear
+
+
+def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, gpu: Gpu | None) -> None:
+    if not add:
+        out.zero_()
+    for expert, routes in busy_experts(plan.offsets.tolist(), plan.routes):
+        total = out[routes].float()
+        for rows, weight in terms:
+            total += Linear(linear(weight, expert).matrix.T, None)(_gather(rows, routes, plan))
+        out[routes] = total.to(out.dtype)
+
+
+def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
+    out.zero_()
+    for expert, routes in busy_experts(plan.offsets.tolist(), plan.routes):
+        out[expert] = _gather(left, routes, plan).T @ _gather(right, routes, plan)
+
+
+def activate(work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
+    gate, up = None if work.gate is None else work.gate.float(), work.up.float()
+    weights = 1.0 if work.weights is None else work.weights.view(-1, 1)
+    value = activations.activate(gate, up, work.activation)
+    work.out.copy_(value * weights)
+    if gradients is None:
+        return
+    upstream = gradients.out.float()
+    gradients.weights.copy_((upstream * value).sum(1).view_as(plan.rows).where(plan.rows >= 0, 0))
+    by_gate, by_up = activations.slopes(gate, up, work.activation)
+    gradients.up.copy_(upstream * weights * by_up)
+    if gradients.gate is not None:
+        gradients.gate.copy_(upstream * weights * by_gate)
+
+
+def combine(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
+    rows = plan.rows.view(-1, 1)
+    results = parts[rows[:, 0].clamp(min=0)].float()
+    if layer.experts.weight_on == "output":
+        results *= routing.weights.reshape(-1, 1)
+    add_up(results.where(rows >= 0, 0), plan, routing, layer)
+
+
+def route_gradient(gating: Gating, upstream: torch.Tensor, out: torch.Tensor, scale_out: torch.Tensor | None) -> None:
+    assert gating.expert_ids is not None
+    router, logits = gating.router, gating.logits.float()
+    exists, picks = gating.expert_ids >= 0, gating.expert_ids.clamp(min=0).long()
+
+    def spread(values: torch.Tensor) -> torch.Tensor:
+        """A slot at a time, as a token may name an expert twice and the order of the sum must be fixed."""
+        total = torch.zeros_like(logits)
+        for pick, value in zip(picks.split(1, 1), values.where(exists, 0).split(1, 1), strict=True):
+            total.scatter_add_(1, pick, value)
+        return total
+
+    chosen, growth = logits.gather(1, picks), torch.ones_like(upstream)  # growth is d log(score) / d logit
+    if router.score == "softmax" and router.renormalize:
+        weights = chosen.where(exists, -torch.inf).softmax(1).where(exists, 0)
+    elif router.score == "softmax":
+        weights = logits.softmax(1).gather(1, picks).where(exists, 0)
+    else:
+        if router.score == "sigmoid":
+            weights, growth = chosen.sigmoid(), torch.sigmoid(-chosen)
+        else:
+            softplus = F.softplus(chosen)
+            weights, growth = softplus.sqrt(), 0.5 * (chosen.sigmoid() / softplus).where(chosen > -20, 1)
+        weights = weights.where(exists, 0)
+        if router.renormalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+
+    pulls = (upstream * router.scale * weights).where(exists, 0)  # the gradient of each log(weight)
+    if scale_out is not None:
+        scale_out.copy_(spread(pulls))
+    if gating.expert_scale is not None:
+        pulls = (pulls * gating.expert_scale[picks]).where(exists, 0)
+    total = pulls.sum(1, keepdim=True)
+    if router.renormalize:
+        out.copy_(spread((pulls - weights * total) * growth))
+    else:
+        out.copy_(spread(pulls * growth) - (logits.softmax(1) * total if router.score == "softmax" else 0))
+
+
+def _gather(rows: torch.Tensor, routes: torch.Tensor, plan: Plan) -> torch.Tensor:
+    return rows[routes // (plan.rows.numel() // len(rows))].float()

@@ -1,0 +1,42 @@
+"""Gradients, and the forward passes that run step by step: to keep the pre-activations, or to add LoRA."""
+
+import torch
+
+from ..calls import LayerCall, MatmulCall, RouteCall
+from ..device import Gpu
+from .experts import empty_kept, keeps, layer, layer_gradients  # noqa: F401
+from .matmul import grouped_mm, matmul_gradients  # noqa: F401
+from .products import Gradients
+from .routing import route_gradients
+
+
+def gradients(
+    call: LayerCall | MatmulCall | RouteCall,
+    wanted: list[torch.Tensor],
+    upstream: torch.Tensor,
+    kept: list[torch.Tensor],
+    gpu: Gpu | None,
+) -> list[torch.Tensor]:
+    """The gradient of each of the call's `wanted` tensors, laid out as `empty_like` would."""
+    if upstream.shape[0] == 0:
+        return [torch.zeros_like(tensor) for tensor in wanted]
+    found: Gradients = dict.fromkeys(wanted)
+    if isinstance(call, LayerCall):
+        layer_gradients(call, upstream, kept, found, gpu)
+    elif isinstance(call, MatmulCall):
+        matmul_gradients(call, upstream, found, gpu)
+    else:
+        route_gradients(call, None, upstream, found, gpu)
+    return [_like(tensor, found[tensor]) for tensor in wanted]
+
+
+def _like(tensor: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
+    if gradient is None:
+        raise NotImplementedError(
+            f"A {tensor.dtype} tensor of shape {list(tensor.shape)} requires a gradient, but FP8 codes and their "
+            "scales have none: detach them, or call requires_grad_(False) on them"
+        )
+    gradient = gradient.view(tensor.shape)
+    if gradient.dtype == tensor.dtype and gradient.stride() == torch.empty_like(tensor, device="meta").stride():
+        return gradient
+    return torch.empty_like(tensor).copy_(gradient)

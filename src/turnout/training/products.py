@@ -1,0 +1,120 @@
+"""One projection, forwards and backwards, on rows in route order."""
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import dispatch
+from ..backends import Term
+from ..backends.torch.matmul import input_values
+from ..calls import LayerCall, MatmulCall
+from ..device import Gpu
+from ..schedule import Plan
+from ..selection import sorter
+from ..weights import Weight
+
+# Its keys are the tensors whose gradients are wanted, and which hash by identity.
+Gradients = dict[torch.Tensor | None, torch.Tensor | None]
+
+
+def run_step(backend: str | None, gpu: Gpu | None, name: str, *args: Any) -> None:
+    """Runs one of `backends.Steps`. The Hopper backend has none of its own."""
+    kernels = sorter(backend, gpu)
+    step = getattr(import_module(".steps", kernels.__name__), name)
+    if hasattr(kernels, "replay"):
+        kernels.replay(step, *args)
+    else:
+        step(*args)
+
+
+def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
+    """That of x, unless x is FP8."""
+    if call.x_scale is None:
+        return call.x.dtype
+    weight = call.experts.down if isinstance(call, LayerCall) else call.weight
+    return weight.data.dtype if weight.format == "dense" else torch.bfloat16
+
+
+def working_input(call: LayerCall | MatmulCall) -> torch.Tensor:
+    return call.x if call.x_scale is None else input_values(call.x, call.x_scale).to(working_dtype(call))
+
+
+class Routes(NamedTuple):
+    """A plan, and the products over it. Each gives zeros for a route that has no expert here."""
+
+    plan: Plan
+    backend: str | None
+    gpu: Gpu | None
+
+    def run(self, name: str, *args: Any) -> None:
+        run_step(self.backend, self.gpu, name, *args)
+
+    def held(self, values: torch.Tensor) -> torch.Tensor:
+        """A value for each route, with 0 where its expert is not here."""
+        return values.reshape(self.plan.rows.shape).where(self.plan.rows >= 0, 0)
+
+    def grouped_mm(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
+        call = MatmulCall(x, None, weight, self.plan, None, None, None, dtype, precision, None, self.backend)
+        return dispatch.grouped_mm(call, self.gpu)
+
+    def multiply(self, *terms: Term, dtype: torch.dtype | None = None) -> torch.Tensor:
+        out = terms[0].rows.new_empty(self.plan.rows.numel(), terms[0].weight.shape[2], dtype=dtype)
+        self.run("multiply", terms, self.plan, out, False, self.gpu)
+        return out
+
+    def input_gradient(self, *terms: Term) -> torch.Tensor:
+        """A row for each route."""
+        rows, weight = terms[0]
+        if len(terms) > 1 or weight.format != "dense":
+            return self.multiply(*terms)
+        # Asking for the Hopper backend binds only the products that the forward pass has.
+        routes = self._replace(backend=None) if self.backend == "hopper" else self
+        return routes.grouped_mm(rows, Weight(weight.data.mT), rows.dtype, "fast")
+
+    def sum_outer_products(self, left: torch.Tensor, right: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(like)
+        self.run("sum_outer_products", left, right, self.plan, out, self.gpu)
+        return out
+
+
+class Projection:
+    """A weight with its bias and its LoRA, for rows of one dtype."""
+
+    def __init__(self, weight: Weight, routes: Routes, dtype: torch.dtype) -> None:
+        self.weight, self.routes, self.lora = weight, routes, weight.lora
+        if self.lora is not None:
+            self.a, self.b = self.lora.a.to(dtype), (self.lora.b * self.lora.scale).to(dtype)
+
+    def __call__(self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
+        out = self.routes.grouped_mm(x, self.weight, dtype, precision)
+        if self.lora is not None:
+            self.expand_into(out, self.shrink(x))
+        return out
+
+    def shrink(self, x: torch.Tensor) -> torch.Tensor:
+        return self.routes.multiply(Term(x, Weight(self.a.mT)))
+
+    def expand_into(self, out: torch.Tensor, low: torch.Tensor) -> None:
+        self.routes.run("multiply", (Term(low, Weight(self.b.mT)),), self.routes.plan, out, True, self.routes.gpu)
+
+    def terms(self, upstream: torch.Tensor) -> tuple[Term, ...]:
+        """What adds up to the input's gradient: the weight's term, and LoRA's if there is one."""
+        if self.lora is None:
+            return (Term(upstream, self.weight),)
+        return Term(upstream, self.weight), Term(self.routes.multiply(Term(upstream, Weight(self.b))), Weight(self.a))
+
+    def find_gradients(
+        self, x: torch.Tensor, terms: tuple[Term, ...], found: Gradients, bias_weights: torch.Tensor | None = None
+    ) -> None:
+        """Those of the parameters. `bias_weights` [T, K] is what multiplied the bias, if anything did."""
+        weight, lora, upstream, outer = self.weight, self.lora, terms[0].rows, self.routes.sum_outer_products
+        if weight.data in found and weight.format == "dense":
+            found[weight.data] = outer(upstream, x, weight.data)
+        if weight.bias is not None and weight.bias in found:
+            column = x.new_ones(len(x), 1) if bias_weights is None else bias_weights.reshape(-1, 1).to(x.dtype)
+            found[weight.bias] = outer(upstream, column, weight.bias[..., None])[..., 0]
+        if lora is not None and lora.a in found:
+            found[lora.a] = outer(terms[1].rows, x, lora.a)
+        if lora is not None and lora.b in found:
+            found[lora.b] = outer(upstream, self.shrink(x), lora.b).mul_(lora.scale)
