@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from .. import dispatch
 from ..backends import Term
@@ -72,8 +73,10 @@ class Routes(NamedTuple):
         routes = self._replace(backend=None) if self.backend == "hopper" else self
         return routes.grouped_mm(rows, Weight(weight.data.mT), rows.dtype, "fast")
 
-    def sum_outer_products(self, left: torch.Tensor, right: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        out = torch.empty_like(like)
+    def sum_outer_products(
+        self, left: torch.Tensor, right: torch.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        out = torch.empty_like(like, dtype=dtype)
         self.run("sum_outer_products", left, right, self.plan, out, self.gpu)
         return out
 
@@ -85,6 +88,8 @@ class Projection:
         self.weight, self.routes, self.lora = weight, routes, weight.lora
         if self.lora is not None:
             self.a, self.b = self.lora.a.to(dtype), (self.lora.b * self.lora.scale).to(dtype)
+            if padding := -self.a.shape[1] % 16:  # or rows of the rank's width would be loaded a value at a time
+                self.a, self.b = F.pad(self.a, (0, 0, 0, padding)), F.pad(self.b, (0, padding))
 
     def __call__(self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
         out = self.routes.grouped_mm(x, self.weight, dtype, precision)
@@ -115,6 +120,6 @@ class Projection:
             column = x.new_ones(len(x), 1) if bias_weights is None else bias_weights.reshape(-1, 1).to(x.dtype)
             found[weight.bias] = outer(upstream, column, weight.bias[..., None])[..., 0]
         if lora is not None and lora.a in found:
-            found[lora.a] = outer(terms[1].rows, x, lora.a)
+            found[lora.a] = outer(terms[1].rows, x, self.a, lora.a.dtype)[:, : lora.a.shape[1]]
         if lora is not None and lora.b in found:
-            found[lora.b] = outer(upstream, self.shrink(x), lora.b).mul_(lora.scale)
+            found[lora.b] = outer(upstream, self.shrink(x), self.b, lora.b.dtype)[..., : lora.b.shape[2]] * lora.scale

@@ -55,6 +55,13 @@ def _fp4_program() -> tl.constexpr:
 _FP8_TO_FP16 = _fp8_program("f16x2", shift=1, rebias=0x5C00, probe=0x5860)  # 2^8; 140
 _FP8_TO_BF16 = _fp8_program("bf16x2", shift=4, rebias=0x7B80, probe=0x7B0C)  # 2^120; 140 x 2^112
 _FP4_TO_BF16 = _fp4_program()
+_RESCALE_FP4 = tl.constexpr("""{
+    .reg .b32 pair, rebias, minus_zero;
+    mov.b32 rebias, 0x7E807E80;
+    mov.b32 minus_zero, 0x80008000;
+    fma.rn.bf16x2 pair, $1, rebias, minus_zero;
+    fma.rn.bf16x2 $0, pair, $2, minus_zero;
+}""")
 
 
 @triton.jit
@@ -70,9 +77,29 @@ def decode_fp8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def decode_mxfp4(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """The two bf16 values of each byte, on a new last axis. `scales` holds bytes as int32, and is broadcast."""
-    factors = tl.maximum(scales * 0x00800080, 0x00400040)  # 2^-127 is subnormal
-    factors = tl.where(scales == 255, 0x7FC07FC0, factors)
+    factors = _factors(scales)
     pairs = tl.inline_asm_elementwise(_FP4_TO_BF16, "=r,=r,=r,=r,r,r,r,r,r", [codes, factors], tl.int32, True, 4)
+    return _unpair(pairs)
+
+
+@triton.jit
+def decode_packed_mxfp4(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """The values of each word of `formats.mxfp4.packed`, on three new axes: its register in two bits, and the half."""
+    even = tl.join(words << 6, words >> 4 & 0x0FFFFFFF | words << 28)
+    odd = tl.join(words << 2, words & ~0x00400040 | words >> 8 & 0x00400040)
+    pairs = tl.join(even, odd) & (0x81C081C0 - 2**32)
+    factors = _factors(scales).expand_dims(-1).expand_dims(-1)
+    return _unpair(tl.inline_asm_elementwise(_RESCALE_FP4, "=r,r,r", [pairs, factors], tl.int32, True, 1))
+
+
+@triton.jit
+def _factors(scales: tl.tensor) -> tl.tensor:
+    factors = tl.maximum(scales * 0x00800080, 0x00400040)  # 2^-127 is subnormal
+    return tl.where(scales == 255, 0x7FC07FC0, factors)
+
+
+@triton.jit
+def _unpair(pairs: tl.tensor) -> tl.tensor:
     even, odd = tl.inline_asm_elementwise(
         "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 1
     )

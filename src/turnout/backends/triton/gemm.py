@@ -95,11 +95,11 @@ def grouped_gemm(
 
     ends = bounds if routes is None else bounds + 1
     strips = tl.cdiv(outputs, WIDTH)
-    expert, first_tile = _find_expert(ends, experts, rows, tl.program_id(0) // strips, FORM.expert_slots, TILE.tokens)
+    expert, first_tile = find_expert(ends, experts, rows, tl.program_id(0) // strips, FORM.expert_slots, TILE.tokens)
     if expert >= experts:
         return
-    begin, end = _span(ends, expert, experts, rows)
-    tile, strip = _split_place(tl.program_id(0) - first_tile * strips, tl.cdiv(end - begin, TILE.tokens), strips)
+    begin, end = span(ends, expert, experts, rows)
+    tile, strip = split_place(tl.program_id(0) - first_tile * strips, tl.cdiv(end - begin, TILE.tokens), strips)
     row = begin + tile * TILE.tokens + tl.arange(0, TILE.tokens)
     live = row < end
     route = row if routes is None else tl.load(routes + row, live, 0)
@@ -129,7 +129,7 @@ def grouped_gemm(
 
 
 @triton.jit
-def _span(ends: tl.tensor, expert: tl.tensor, experts: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def span(ends: tl.tensor, expert: tl.tensor, experts: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """An expert's sorted rows. A caller's `ends` cannot be checked on the host, so they are kept in bounds here."""
     begin = tl.maximum(tl.load(ends + expert - 1, (expert > 0) & (expert < experts), 0), 0)
     end = tl.minimum(tl.load(ends + expert, expert < experts, 0), rows)
@@ -137,18 +137,18 @@ def _span(ends: tl.tensor, expert: tl.tensor, experts: tl.tensor, rows: tl.tenso
 
 
 @triton.jit
-def _find_expert(
+def find_expert(
     ends: tl.tensor, experts: tl.tensor, rows: tl.tensor, tile: tl.tensor, SLOTS: tl.constexpr, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Whose a token tile is, and that expert's first tile. Past the last tile, the expert is out of range."""
-    begin, end = _span(ends, tl.arange(0, SLOTS), experts, rows)
+    begin, end = span(ends, tl.arange(0, SLOTS), experts, rows)
     tiles = tl.cdiv(end - begin, TOKENS)
     before = tl.cumsum(tiles) <= tile
     return tl.sum(before.to(tl.int32)), tl.sum(tl.where(before, tiles, 0))
 
 
 @triton.jit
-def _split_place(place: tl.tensor, tiles: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def split_place(place: tl.tensor, tiles: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The token tile and the strip of outputs that come at `place` among an expert's programs."""
     first = place // (_BAND * strips) * _BAND
     height = tl.minimum(tiles - first, _BAND)
@@ -224,7 +224,7 @@ def gemm(
     experts, _, inputs = weight.shape
     rows, outputs = out.data.shape
     interleaved = weights[0].step == 2  # read as one matrix, so that input-major storage keeps its wide loads
-    matrices = tuple([_matrix(each, native_fp8) for each in weights[: 1 if interleaved else 2]])
+    matrices = tuple([matrix_of(each, native_fp8) for each in weights[: 1 if interleaved else 2]])
     form = Form(
         weight.format,
         *(weight.block or (0, 0)),
@@ -245,7 +245,7 @@ def gemm(
     launch(
         grouped_gemm,
         tiles * -(-outputs * len(weights) // tile.weight_rows),
-        *(_readable(x.data, native_fp8), x.data.stride()),
+        *(readable(x.data, native_fp8), x.data.stride()),
         *(x.scale, *((0, 0) if x.scale is None else x.scale.stride()), x.routes_per_row),
         *(matrices, inputs, schedule.bounds, schedule.routes, experts, rows),
         *(route_weights, *((0, 0, 0) if route_weights is None else (route_weights.shape[1], *route_weights.stride()))),
@@ -256,12 +256,12 @@ def gemm(
     )
 
 
-def _matrix(rows: Rows, native_fp8: bool) -> Matrix:
+def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:
     data, scale, bias = rows.weight.data, rows.weight.scale, rows.weight.bias
     scale_strides, bias_strides = () if scale is None else scale.stride(), () if bias is None else bias.stride()
-    return Matrix(_readable(data, native_fp8), data.stride(), scale, scale_strides, bias, bias_strides, rows.first)
+    return Matrix(readable(data, native_fp8), data.stride(), scale, scale_strides, bias, bias_strides, rows.first)
 
 
-def _readable(tensor: torch.Tensor, native_fp8: bool) -> torch.Tensor:
+def readable(tensor: torch.Tensor, native_fp8: bool) -> torch.Tensor:
     """FP8 that is to be decoded goes in as bytes: before SM89, Triton refuses the very type."""
     return tensor.view(torch.uint8) if tensor.dtype == FP8 and not native_fp8 else tensor

@@ -57,7 +57,7 @@ def multiply(
             if FORM.format == "mxfp4":
                 weights = _load_mxfp4(matrices[i], expert, output, start, inputs, TILE)
             else:
-                weights = _load(matrices[i], expert, output, start, inputs, TILE.depth)
+                weights = load_rows(matrices[i], expert, output, start, inputs, TILE.depth)
             if FORM.format == "fp8_block":
                 scale = _load_block_scale(matrices[i], expert, output, start, FORM)
                 updated += (sums[i] + _dot(weights, tokens, None) * (scale if factor is None else scale * factor),)
@@ -86,7 +86,7 @@ def _dot(weights: tl.tensor, tokens: tl.tensor, total: tl.tensor | None) -> tl.t
 
 
 @triton.jit
-def _load(
+def load_rows(
     matrix: Matrix,
     expert: tl.tensor,
     output: tl.tensor,
@@ -134,15 +134,15 @@ def _load_mxfp4(
 ) -> tl.tensor:
     ROWS: tl.constexpr = output.shape[0]
     GROUPS: tl.constexpr = TILE.depth // 32
-    codes = _load(matrix, expert, output, start // 2, inputs // 32 * 16, TILE.depth // 2)
-    scales = _load_mxfp4_scales(matrix, expert, output, start, inputs, GROUPS)
+    codes = load_rows(matrix, expert, output, start // 2, inputs // 32 * 16, TILE.depth // 2)
+    scales = load_mxfp4_scales(matrix, expert, output, start, inputs, GROUPS)
     values = decode_mxfp4(codes.reshape(ROWS, GROUPS, 16), scales[:, :, None])
     values = values.reshape(ROWS, GROUPS // 4, 4, 32 // TILE.run, TILE.run)
     return values.permute(0, 1, 3, 2, 4).reshape(ROWS, TILE.depth)
 
 
 @triton.jit
-def _load_mxfp4_scales(
+def load_mxfp4_scales(
     matrix: Matrix, expert: tl.tensor, output: tl.tensor, start: tl.tensor, inputs: tl.tensor, GROUPS: tl.constexpr
 ) -> tl.tensor:
     """Only loads of 4 bytes and up are made ahead of time, so each scale comes inside the aligned word that holds it.

@@ -1,0 +1,62 @@
+"""The activation as a pass of its own over kept pre-activations, and its gradients."""
+
+import triton
+import triton.language as tl
+
+from ...schedule import Plan
+from .. import Activating, ActivationGradients
+from . import activations
+from .launch import launch
+
+_ROWS, _COLUMNS = 4, 256  # a warp for each row, and 16 bytes for each lane
+
+
+@triton.jit(do_not_specialize=["sorted_rows", "weights", "rows"])
+def activate_routes(
+    work: tl.tuple,
+    gradients: tl.tuple | None,
+    sorted_rows: tl.tensor,
+    weights: tl.tensor | None,
+    rows: tl.tensor,
+    strides: tl.tuple,
+    size: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`work` is (gate, up, out). The gate, `up` and their gradients all have the same `strides`."""
+    gates, ups, out = work
+    route = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    live = tl.load(sorted_rows + route, route < rows, -1) >= 0
+    weight = 1.0 if weights is None else tl.load(weights + route, live, 0.0)
+    products = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, size, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        inside, at = live & (column < size), route * strides[0] + column * strides[1]
+        up = tl.load(ups + at, inside, 0.0).to(tl.float32)
+        if gradients is not None:
+            upstream = tl.load(gradients.out + route * size + column, inside, 0.0).to(tl.float32)
+        if gates is None:
+            value = activations.activate_ungated(up, ACTIVATION, True)
+        else:
+            gate = tl.load(gates + at, inside, 0.0).to(tl.float32)
+            value = activations.activate(gate, up, ACTIVATION, True)
+        tl.store(out + route * size + column, value * weight, inside)
+
+        if gradients is not None:
+            products += upstream * value
+            if gates is None:
+                by_up = activations.slope_ungated(up, ACTIVATION)
+            else:
+                by_gate, by_up = activations.slopes(gate, up, ACTIVATION)
+                tl.store(gradients.gate + at, upstream * weight * by_gate, inside)
+            tl.store(gradients.up + at, upstream * weight * by_up, inside)
+    if gradients is not None:
+        tl.store(gradients.weights + route, tl.sum(products, 1, keep_dims=True), route < rows)
+
+
+def activate(work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
+    gate, up, activation, weights, out = work
+    rows, size = out.shape
+    arguments = (gate, up, out), gradients, plan.rows, weights, rows, up.stride(), size, activation, _ROWS, _COLUMNS
+    launch(activate_routes, -(-rows // _ROWS), *arguments, num_warps=_ROWS)
