@@ -10,6 +10,21 @@ from turnout.prepare import pack
 from turnout.weights import projections
 
 LIMIT = 0.02
+# Cases and LoRA ranks with every activation, format and place of the route's weight, kept and recomputed.
+KERNEL_CASES = [
+    ("bf16", 16),
+    ("fp16-bias-gelu-up_gate", 0),
+    ("bf16-llama4", 4),
+    ("bf16-qwen2-map", 0),
+    ("bf16-clamp_after-invariant-208", 0),
+    ("bf16-odd-input_major-fp8_x", 0),
+    ("bf16-ungated-1856", 0),
+    ("fp32", 0),
+    ("fp8", 16),
+    ("fp8-small_blocks", 0),
+    ("mxfp4-160", 0),
+    ("mxfp4-deepseek_v4", 0),
+]
 
 
 def with_lora(weight, rank, seed=0):

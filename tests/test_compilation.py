@@ -32,6 +32,12 @@ def test_triton_kernels(capability):
     assert all(name in compiled for name in (*FORMATS, "combine_routes", "place_routes"))
 
 
+@pytest.mark.parametrize("capability", GPUS)
+def test_gradient_kernels(capability):
+    compiled = run("compile_gradients.py", capability, list(GPUS).index(capability), len(GPUS))
+    assert all(name in compiled for name in ("transposed_gemm", "weight_gradient_gemm", "activate_routes"))
+
+
 @pytest.mark.parametrize("shard", range(HOPPER_SHARDS))
 def test_hopper_kernels(shard):
     assert "hopper" in run("compile_survey.py", 90, "hopper", shard, HOPPER_SHARDS)

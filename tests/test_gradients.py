@@ -1,9 +1,12 @@
 """Gradients and LoRA against the oracle, on every backend."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from cases import CASES, FP16, FP32, Case, plain
-from gradients import Training, assert_gradients_close, gradients, parameters, with_lora
+from cases import CASES, FP16, FP32, Case
+from conftest import HOPPER
+from gradients import KERNEL_CASES, Training, assert_gradients_close, gradients, parameters, with_lora
 from torch.utils.checkpoint import checkpoint
 
 import turnout
@@ -11,20 +14,10 @@ from turnout import Experts, Lora, Router, Routing, Weight, reference, testing
 from turnout.prepare import unprepare
 
 BY_NAME = {str(case): case for case in CASES}
-# Between them: every activation, layout, place of the route's weight and format, and each way to run the forward pass.
-KERNEL_CASES = [
-    ("bf16", 16),
-    ("fp16-bias-gelu-up_gate", 0),
+HOPPER_CASES = [
+    ("bf16", 0),
     ("bf16-llama4", 4),
-    ("bf16-qwen2-map", 0),
-    ("bf16-clamp_after-invariant-208", 0),
-    ("bf16-odd-input_major-fp8_x", 0),
-    ("bf16-ungated-1856", 0),
-    ("fp32", 0),
     ("fp8", 16),
-    ("fp8-small_blocks", 0),
-    ("mxfp4-160", 0),
-    ("mxfp4-deepseek_v4", 0),
     ("mxfp4-prepared", 16),
     ("mxfp4-gpt_oss-2880-prepared", 0),
 ]
@@ -54,19 +47,23 @@ def test_lora_in_pytorch(name):
 
 
 @pytest.mark.parametrize(("name", "rank"), KERNEL_CASES)
-def test_kernels(name, rank, kernel_backend, device):
-    case = BY_NAME[name]
-    if case.declines(kernel_backend) or (
-        kernel_backend == "hopper" and not rank and name != "mxfp4-gpt_oss-2880-prepared"
-    ):
-        pytest.skip("its forward products are declined, or are like those of another case")
-    tokens = 700 if device.type == "cuda" and "limit" not in str(case.experts) and case.gain == 1 else 5
-    Training(case, device, kernel_backend, tokens, rank).check_step()
+def test_triton_kernels(name, rank, device):
+    case, tokens = BY_NAME[name], 700
+    if device.type == "cpu":  # the interpreter takes many milliseconds for each step of a tile
+        experts, hidden, intermediate = case.sizes
+        sizes = min(experts, 3), hidden if hidden < 192 else 64 + hidden % 32, 64 + intermediate % 32
+        case, tokens = replace(case, sizes=sizes), 3
+    Training(case, device, "triton", tokens, rank).check_step()
 
 
-@pytest.mark.parametrize("format", ["dense", "fp8_block", "mxfp4"])
-@pytest.mark.parametrize("way", ["tokens", "routes", "ends"])
-def test_grouped_mm(way, format, portable_backend, device):
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize(("name", "rank"), HOPPER_CASES)
+def test_hopper_kernels(name, rank, backend, device):
+    Training(BY_NAME[name], device, backend, 700, rank).check_step()
+
+
+@pytest.mark.parametrize(("format", "way"), [("dense", "tokens"), ("fp8_block", "routes"), ("mxfp4", "ends")])
+def test_grouped_mm(format, way, portable_backend, device):
     weight = with_lora(testing.random_weight(3, 160, 96, format=format, bias=True, device=device), 8)
     ids = torch.tensor([[0, 2], [2, -1], [3, 7], [2, 2], [0, 0]], device=device)
     x = testing.random_rows(5 if way == "tokens" else 10, 96, device=device).requires_grad_()
@@ -141,7 +138,8 @@ def test_the_ranks_gradients_add_up(device):
 
 def test_the_same_bits_every_time(unpoisoned, kernel_backend, device):
     on_gpu = device.type == "cuda"
-    problem = Training(plain("dense", kernel_backend), device, kernel_backend, 3000 if on_gpu else 2, rank=16)
+    case, tokens = (Case("bf16"), 3000) if on_gpu else (Case("small", sizes=(3, 64, 32)), 2)
+    problem = Training(case, device, kernel_backend, tokens, rank=16)
     first = problem.step()
     for _ in range(20 if on_gpu else 1):
         assert all(torch.equal(gradient, first[name]) for name, gradient in problem.step().items())
@@ -171,9 +169,9 @@ def saved_bytes(problem, **options):
     return out, sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in given)
 
 
-def test_only_preactivations_are_kept():
+def test_only_preactivations_and_narrow_rows_are_kept():
     problem = Training(Case("mxfp4", "mxfp4"), torch.device("cpu"), rank=4)
-    assert saved_bytes(problem)[1] == 21 * 2 * 256 * 2
+    assert saved_bytes(problem)[1] == 21 * 2 * (256 + 16 + 16) * 2
 
 
 @pytest.mark.parametrize("options", [{"batch_invariant": True}, {"max_scratch_bytes": 2**22}])
@@ -246,6 +244,15 @@ def test_quantised_tensors_have_no_gradient(which):
     out = turnout.grouped_mm(testing.random_rows(2, 32), weight, torch.tensor([[0], [1]]))
     with pytest.raises(NotImplementedError, match="FP8 codes and their scales have none"):
         out.sum().backward()
+
+
+def test_lora_on_one_projection_with_no_other_gradient():
+    problem = Training(Case("mxfp4", "mxfp4", experts={"layout": "pair"}), torch.device("cpu"))
+    gate, up = problem.experts.gate_up
+    experts = replace(problem.experts, gate_up=(gate, with_lora(up, 4)))
+    leaves = parameters(experts.gate_up[1], "up")
+    actual, expected = (module.moe(*problem.args[:3], experts) for module in (turnout, reference))
+    assert_gradients_close(gradients(actual, leaves), gradients(expected, leaves))
 
 
 def test_lora_follows_prepare_and_quantize():

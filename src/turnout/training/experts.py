@@ -1,7 +1,9 @@
 """The layer step by step, and its gradients.
 
-Only the pre-activations are kept. The routing, the plan and the intermediate are cheap, and are made again.
+Only the pre-activations and LoRA's narrow rows are kept. The routing, the plan and the intermediate are made again.
 """
+
+from collections.abc import Iterator
 
 import torch
 
@@ -12,7 +14,7 @@ from ..device import Gpu
 from ..routing import Gating, Routing, top_k_of
 from ..schedule import Plan
 from ..weights import Experts, Weight, gate_and_up, has_lora, projections
-from .products import Gradients, Projection, Routes, working_dtype, working_input
+from .products import Gradients, Projection, Routes, padded_rank, working_dtype, working_input
 from .routing import route_gradients
 
 
@@ -23,13 +25,16 @@ def keeps(call: LayerCall) -> bool:
 
 
 def empty_kept(call: LayerCall) -> list[torch.Tensor]:
-    """The routed experts' pre-activations, one for each weight, and then the shared expert's."""
-    return [
-        call.x.new_empty(call.x.shape[0] * top_k, weight.shape[1], dtype=_kept_dtype(experts, working_dtype(call)))
-        for experts, top_k in ((call.experts, top_k_of(call.routing)), (call.experts.shared, 1))
-        if experts is not None
-        for weight in projections(experts)[:-1]
-    ]
+    """What `_Pass.forward` returns for the routed experts, and then for the shared one."""
+    kept, dtype = [], working_dtype(call)
+    for experts, top_k in (call.experts, top_k_of(call.routing)), (call.experts.shared, 1):
+        if experts is not None:
+            routes, weights = call.x.shape[0] * top_k, projections(experts)
+            kept += [
+                call.x.new_empty(routes, each.shape[1], dtype=_kept_dtype(experts, dtype)) for each in weights[:-1]
+            ]
+            kept += [call.x.new_empty(routes, padded_rank(each.lora), dtype=dtype) for each in weights if each.lora]
+    return kept
 
 
 def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = None) -> torch.Tensor:
@@ -43,12 +48,11 @@ def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = No
         return out
     routed, shared = _passes(call, gpu)
     work = dispatch.routed_layer(call, out, gpu)
-    first, second = routed.preactivations(), []
+    second = []
     if shared is not None:
         shared_work, work = dispatch.with_shared(work, None, out.device)
-        second = shared.preactivations()
-        shared.finish(second, shared_work)
-    routed.finish(first, work)
+        second = shared.forward(shared_work)
+    first = routed.forward(work)
     if kept is not None:
         kept += first + second
     return out
@@ -58,10 +62,10 @@ def layer_gradients(
     call: LayerCall, upstream: torch.Tensor, kept: list[torch.Tensor], found: Gradients, gpu: Gpu | None
 ) -> None:
     routed, shared = _passes(call, gpu)
-    upstream, count = upstream.to(routed.x.dtype).contiguous(), len(routed.first)
-    of_x, of_weights = routed.backward(kept[:count] or routed.preactivations(), upstream, found)
+    upstream, remaining = upstream.to(routed.x.dtype).contiguous(), iter(kept) if kept else None
+    of_x, of_weights = routed.backward(remaining, upstream, found)
     if shared is not None:
-        more, of_scale = shared.backward(kept[count:] or shared.preactivations(), upstream, found)
+        more, of_scale = shared.backward(remaining, upstream, found)
         if call.shared_scale is not None:
             found[call.shared_scale] = of_scale
         if of_x is not None and more is not None:
@@ -100,15 +104,14 @@ class _Pass:
         self.x, self.routing, self.experts, self.routes = x, routing, experts, Routes(plan, backend, gpu)
         self.weights = routing.weights.float().contiguous()
         *self.first, self.down = (Projection(weight, self.routes, x.dtype) for weight in projections(experts))
+        self.adapted = [projection for projection in (*self.first, self.down) if projection.lora is not None]
         self.input = x
         if experts.weight_on == "input":
             self.input = (x[:, None] * self.weights[..., None]).to(x.dtype).flatten(0, 1)
 
-    def preactivations(self) -> list[torch.Tensor]:
-        """Never from x rounded to FP8, which would put gradients several percent off."""
-        return [projection(self.input, _kept_dtype(self.experts, self.x.dtype)) for projection in self.first]
-
-    def finish(self, preactivations: list[torch.Tensor], work: Layer) -> None:
+    def forward(self, work: Layer) -> list[torch.Tensor]:
+        """Writes `work.out`, and returns what `backward` takes."""
+        preactivations = kept = self._preactivations()
         plan, dtype = self.routes.plan, torch.float32 if work.precision == "high" else self.x.dtype
         if self.experts.rounding == "deepseek_v4":
             preactivations, dtype = [each.bfloat16() for each in preactivations], torch.bfloat16
@@ -117,12 +120,13 @@ class _Pass:
         in_route_order = torch.arange(plan.rows.numel(), dtype=torch.int32, device=self.x.device).view_as(plan.rows)
         places = Plan(plan.offsets, plan.routes, in_route_order.where(plan.rows >= 0, plan.rows))
         self.routes.run("combine", self.down(step.out, dtype, work.precision), places, self.routing, work)
+        return kept + [projection.low for projection in self.adapted]
 
     def backward(
-        self, preactivations: list[torch.Tensor], upstream: torch.Tensor, found: Gradients
+        self, kept: Iterator[torch.Tensor] | None, upstream: torch.Tensor, found: Gradients
     ) -> tuple[torch.Tensor | None, torch.Tensor]:
         """Finds the parameters' gradients, and returns those of x, if it is wanted, and of the route weights."""
-        of_preactivations, of_weights = self._through_down(preactivations, upstream, found)
+        of_preactivations, of_weights = self._through_down(self._restore(kept), upstream, found)
         terms = [projection.terms(each) for projection, each in zip(self.first, of_preactivations, strict=True)]
         of_x = None
         if self.x in found or self.experts.weight_on == "input":
@@ -134,6 +138,18 @@ class _Pass:
         for projection, its_terms in zip(self.first, terms, strict=True):
             projection.find_gradients(self.input, its_terms, found)
         return of_x if self.x in found else None, of_weights
+
+    def _preactivations(self) -> list[torch.Tensor]:
+        """Never from x rounded to FP8, which would put gradients several percent off."""
+        return [projection(self.input, _kept_dtype(self.experts, self.x.dtype)) for projection in self.first]
+
+    def _restore(self, kept: Iterator[torch.Tensor] | None) -> list[torch.Tensor]:
+        if kept is None:
+            return self._preactivations()
+        preactivations = [next(kept) for _ in self.first]
+        for projection in self.adapted:
+            projection.low = next(kept)
+        return preactivations
 
     def _through_down(
         self, preactivations: list[torch.Tensor], upstream: torch.Tensor, found: Gradients

@@ -13,7 +13,7 @@ from ..calls import LayerCall, MatmulCall
 from ..device import Gpu
 from ..schedule import Plan
 from ..selection import sorter
-from ..weights import Weight
+from ..weights import Lora, Weight
 
 # Its keys are the tensors whose gradients are wanted, and which hash by identity.
 Gradients = dict[torch.Tensor | None, torch.Tensor | None]
@@ -39,6 +39,11 @@ def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
 
 def working_input(call: LayerCall | MatmulCall) -> torch.Tensor:
     return call.x if call.x_scale is None else input_values(call.x, call.x_scale).to(working_dtype(call))
+
+
+def padded_rank(lora: Lora) -> int:
+    """Rows of any other width would be loaded a value at a time."""
+    return -(-lora.a.shape[1] // 16) * 16
 
 
 class Routes(NamedTuple):
@@ -84,21 +89,24 @@ class Routes(NamedTuple):
 class Projection:
     """A weight with its bias and its LoRA, for rows of one dtype."""
 
+    low: torch.Tensor  # the input times LoRA's `a`, once it has been worked out or restored
+
     def __init__(self, weight: Weight, routes: Routes, dtype: torch.dtype) -> None:
         self.weight, self.routes, self.lora = weight, routes, weight.lora
         if self.lora is not None:
             self.a, self.b = self.lora.a.to(dtype), (self.lora.b * self.lora.scale).to(dtype)
-            if padding := -self.a.shape[1] % 16:  # or rows of the rank's width would be loaded a value at a time
+            if padding := padded_rank(self.lora) - self.a.shape[1]:
                 self.a, self.b = F.pad(self.a, (0, 0, 0, padding)), F.pad(self.b, (0, padding))
 
     def __call__(self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
         out = self.routes.grouped_mm(x, self.weight, dtype, precision)
         if self.lora is not None:
-            self.expand_into(out, self.shrink(x))
+            self.shrink(x)
+            self.expand_into(out, self.low)
         return out
 
-    def shrink(self, x: torch.Tensor) -> torch.Tensor:
-        return self.routes.multiply(Term(x, Weight(self.a.mT)))
+    def shrink(self, x: torch.Tensor) -> None:
+        self.low = self.routes.multiply(Term(x, Weight(self.a.mT)))
 
     def expand_into(self, out: torch.Tensor, low: torch.Tensor) -> None:
         self.routes.run("multiply", (Term(low, Weight(self.b.mT)),), self.routes.plan, out, True, self.routes.gpu)
@@ -110,16 +118,17 @@ class Projection:
         return Term(upstream, self.weight), Term(self.routes.multiply(Term(upstream, Weight(self.b))), Weight(self.a))
 
     def find_gradients(
-        self, x: torch.Tensor, terms: tuple[Term, ...], found: Gradients, bias_weights: torch.Tensor | None = None
+        self, x: torch.Tensor, terms: tuple[Term, ...], found: Gradients, weights: torch.Tensor | None = None
     ) -> None:
-        """Those of the parameters. `bias_weights` [T, K] is what multiplied the bias, if anything did."""
+        """Those of the parameters. If `weights` [T, K] multiplied the result, they must be in `x` already."""
         weight, lora, upstream, outer = self.weight, self.lora, terms[0].rows, self.routes.sum_outer_products
         if weight.data in found and weight.format == "dense":
             found[weight.data] = outer(upstream, x, weight.data)
         if weight.bias is not None and weight.bias in found:
-            column = x.new_ones(len(x), 1) if bias_weights is None else bias_weights.reshape(-1, 1).to(x.dtype)
+            column = x.new_ones(len(x), 1) if weights is None else weights.reshape(-1, 1).to(x.dtype)
             found[weight.bias] = outer(upstream, column, weight.bias[..., None])[..., 0]
         if lora is not None and lora.a in found:
             found[lora.a] = outer(terms[1].rows, x, self.a, lora.a.dtype)[:, : lora.a.shape[1]]
         if lora is not None and lora.b in found:
-            found[lora.b] = outer(upstream, self.shrink(x), self.b, lora.b.dtype)[..., : lora.b.shape[2]] * lora.scale
+            low = self.low if weights is None else (self.low * weights.view(-1, 1)).to(x.dtype)
+            found[lora.b] = outer(upstream, low, self.b, lora.b.dtype)[..., : lora.b.shape[2]] * lora.scale

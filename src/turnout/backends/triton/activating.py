@@ -20,6 +20,7 @@ def activate_routes(
     rows: tl.tensor,
     strides: tl.tuple,
     size: tl.tensor,
+    BACKWARD: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -34,7 +35,7 @@ def activate_routes(
         column = start + tl.arange(0, COLUMNS)[None, :]
         inside, at = live & (column < size), route * strides[0] + column * strides[1]
         up = tl.load(ups + at, inside, 0.0).to(tl.float32)
-        if gradients is not None:
+        if BACKWARD:
             upstream = tl.load(gradients.out + route * size + column, inside, 0.0).to(tl.float32)
         if gates is None:
             value = activations.activate_ungated(up, ACTIVATION, True)
@@ -43,7 +44,7 @@ def activate_routes(
             value = activations.activate(gate, up, ACTIVATION, True)
         tl.store(out + route * size + column, value * weight, inside)
 
-        if gradients is not None:
+        if BACKWARD:
             products += upstream * value
             if gates is None:
                 by_up = activations.slope_ungated(up, ACTIVATION)
@@ -51,12 +52,12 @@ def activate_routes(
                 by_gate, by_up = activations.slopes(gate, up, ACTIVATION)
                 tl.store(gradients.gate + at, upstream * weight * by_gate, inside)
             tl.store(gradients.up + at, upstream * weight * by_up, inside)
-    if gradients is not None:
+    if BACKWARD:
         tl.store(gradients.weights + route, tl.sum(products, 1, keep_dims=True), route < rows)
 
 
 def activate(work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
     gate, up, activation, weights, out = work
     rows, size = out.shape
-    arguments = (gate, up, out), gradients, plan.rows, weights, rows, up.stride(), size, activation, _ROWS, _COLUMNS
-    launch(activate_routes, -(-rows // _ROWS), *arguments, num_warps=_ROWS)
+    arguments = (gate, up, out), gradients, plan.rows, weights, rows, up.stride(), size, gradients is not None
+    launch(activate_routes, -(-rows // _ROWS), *arguments, activation, _ROWS, _COLUMNS, num_warps=_ROWS)

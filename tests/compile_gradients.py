@@ -1,0 +1,50 @@
+"""Compiles the kernels of training steps for one GPU, prints a line for each, and exits with 1 on a fault.
+
+python tests/compile_gradients.py CAPABILITY [TURN TURNS]
+
+With TURNS, only one case in that many is compiled.
+"""
+
+import sys
+
+import torch
+from cases import CASES
+from compile_survey import META, enlarged
+from compiler import GPUS, faults
+from gradients import KERNEL_CASES, Training
+
+from turnout import training
+from turnout.backends.triton.launch import record
+from turnout.calls import LayerCall
+from turnout.routing import Gating
+from turnout.variants import signature
+
+KERNELS = ("transposed_gemm", "weight_gradient_gemm", "activate_routes", "route_backward")
+
+
+def step_launches(case, rank, gpu, tokens):
+    problem = Training(case, META, tokens=tokens, rank=rank)
+    given, wanted, kept = problem.tensors.get, list(problem.leaves.values()), []
+    gating = Gating(problem.logits, problem.router, *map(given, Gating._fields[2:]))
+    options = None, None, "fast", False, None, None, None
+    call = LayerCall(problem.x, given("x_scale"), gating, problem.experts, given("shared_scale"), *options)
+    with torch.no_grad(), record() as found:
+        training.gradients(call, wanted, training.layer(call, gpu, kept), kept, gpu)
+    return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS}
+
+
+def main(capability, turn=0, turns=1):
+    gpu, cases, seen, failed = GPUS[int(capability)], {str(case): case for case in CASES}, set(), False
+    for name, rank in KERNEL_CASES[int(turn) :: int(turns)] + [("mxfp4-prepared", 16)] * (gpu.capability == 90):
+        launches = step_launches(enlarged(cases[name]), rank, gpu, 4096)
+        assert launches.keys() == step_launches(enlarged(cases[name]), rank, gpu, 17).keys(), "T is compiled in"
+        for launch in (launch for key, launch in launches.items() if key not in seen):
+            found = faults(launch, gpu)
+            failed |= bool(found)
+            print(f"{'FAULT ' + '; '.join(found) if found else 'ok'}: {name}, {launch.name}")
+        seen |= launches.keys()
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
