@@ -10,7 +10,7 @@ from turnout.prepare import pack
 from turnout.weights import projections
 
 LIMIT = 0.02
-# Cases and LoRA ranks with every activation, format and place of the route's weight, kept and recomputed.
+# Cases and LoRA ranks with every activation, format, layout and place of the route's weight, kept and recomputed.
 KERNEL_CASES = [
     ("bf16", 16),
     ("fp16-bias-gelu-up_gate", 0),
@@ -24,6 +24,7 @@ KERNEL_CASES = [
     ("fp8-small_blocks", 0),
     ("mxfp4-160", 0),
     ("mxfp4-deepseek_v4", 0),
+    ("mxfp4-gpt_oss-2880", 8),
 ]
 
 

@@ -19,7 +19,7 @@ HOPPER_CASES = [
     ("bf16-llama4", 4),
     ("fp8", 16),
     ("mxfp4-prepared", 16),
-    ("mxfp4-gpt_oss-2880-prepared", 0),
+    ("mxfp4-gpt_oss-2880-prepared", 8),
 ]
 ROUTERS = [
     Router(3),
@@ -36,30 +36,41 @@ def portable_backend(request):
     return request.param
 
 
+def is_clamped(case):
+    activation = case.experts.get("activation")
+    return activation == "gpt_oss" or getattr(activation, "limit", None) is not None
+
+
+def check_kernels(case, rank, backend, device):
+    """A GPU gets sums long enough to fill its pipelines. The interpreter takes milliseconds for each step of one."""
+    experts, hidden, intermediate = case.sizes
+    if device.type == "cuda":
+        # Among many tokens, some value would lie within fp32's rounding error of a clamp's limit.
+        sizes, tokens = (experts, hidden + 512, intermediate + 512), 9 if is_clamped(case) else 700
+    else:
+        sizes, tokens = (min(experts, 3), hidden if hidden < 192 else 64 + hidden % 32, 64 + intermediate % 32), 3
+    Training(replace(case, sizes=sizes), device, backend, tokens, rank).check_step()
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_case_in_pytorch(case):
     Training(case, torch.device("cpu")).check_step()
 
 
-@pytest.mark.parametrize("name", ["bf16-qwen2-map", "fp8-704-pair-shared", "fp8-704-high-bias", "mxfp4-fp16", "fp32"])
-def test_lora_in_pytorch(name):
-    Training(BY_NAME[name], torch.device("cpu"), rank=5).check_step()
+@pytest.mark.parametrize("case", [case for case in CASES if "batch_invariant" not in case.options], ids=str)
+def test_lora_in_pytorch(case):
+    Training(case, torch.device("cpu"), rank=5).check_step()
 
 
 @pytest.mark.parametrize(("name", "rank"), KERNEL_CASES)
 def test_triton_kernels(name, rank, device):
-    case, tokens = BY_NAME[name], 700
-    if device.type == "cpu":  # the interpreter takes many milliseconds for each step of a tile
-        experts, hidden, intermediate = case.sizes
-        sizes = min(experts, 3), hidden if hidden < 192 else 64 + hidden % 32, 64 + intermediate % 32
-        case, tokens = replace(case, sizes=sizes), 3
-    Training(case, device, "triton", tokens, rank).check_step()
+    check_kernels(BY_NAME[name], rank, "triton", device)
 
 
 @pytest.mark.parametrize("backend", [HOPPER])
 @pytest.mark.parametrize(("name", "rank"), HOPPER_CASES)
 def test_hopper_kernels(name, rank, backend, device):
-    Training(BY_NAME[name], device, backend, 700, rank).check_step()
+    check_kernels(BY_NAME[name], rank, backend, device)
 
 
 @pytest.mark.parametrize(("format", "way"), [("dense", "tokens"), ("fp8_block", "routes"), ("mxfp4", "ends")])

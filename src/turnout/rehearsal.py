@@ -37,7 +37,7 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     kind, check = _OPERATIONS[operation]
     call = kind(*(given[name] for name in kind._fields))
     check(call)
-    if has_lora(call.experts) if kind is LayerCall else kind is MatmulCall and call.weight.lora:
+    if (kind is LayerCall and has_lora(call.experts)) or (kind is MatmulCall and call.weight.lora is not None):
         raise NotImplementedError("explain and warmup are not built for weights with LoRA")
     if not inputs(call)[0].is_meta and isinstance(call, LayerCall | MatmulCall):
         checks.check_overlap(call)

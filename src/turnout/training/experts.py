@@ -19,9 +19,9 @@ from .routing import route_gradients
 
 
 def keeps(call: LayerCall) -> bool:
-    """Some options are promises about the fused kernels. Those then run, and the backward pass recomputes."""
-    fused = call.batch_invariant or call.max_scratch_bytes is not None or call.experts.rounding is not None
-    return has_lora(call.experts) or not fused
+    """For what only the fused kernels do, those run, and the backward pass recomputes."""
+    fused_only = call.x_scale, call.max_scratch_bytes, call.experts.rounding
+    return has_lora(call.experts) or (not call.batch_invariant and all([each is None for each in fused_only]))
 
 
 def empty_kept(call: LayerCall) -> list[torch.Tensor]:

@@ -13,8 +13,7 @@ def grouped_mm(call: MatmulCall, gpu: Gpu | None) -> torch.Tensor:
     out = dispatch.grouped_mm(call, gpu)
     if call.weight.lora is not None and len(out) > 0:
         projection = Projection(call.weight, _routes(call, gpu), working_dtype(call))
-        projection.shrink(working_input(call))
-        projection.expand_into(out, _weighted(projection.low, call))
+        projection.expand_into(out, _weighted(projection.shrink(working_input(call)), call))
     return out
 
 
@@ -24,7 +23,7 @@ def matmul_gradients(call: MatmulCall, upstream: torch.Tensor, found: Gradients,
     if call.route_weights in found:
         found[call.route_weights] = routes.held(projection(x, torch.float32).mul_(upstream).sum(1))
     elif call.weight.lora is not None:
-        projection.shrink(x)
+        projection.low = projection.shrink(x)
     terms = projection.terms(_weighted(upstream, call).to(x.dtype).contiguous())
     if x in found:
         parts = routes.input_gradient(*terms)

@@ -100,16 +100,21 @@ class Projection:
 
     def __call__(self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
         out = self.routes.grouped_mm(x, self.weight, dtype, precision)
-        if self.lora is not None:
-            self.shrink(x)
+        if self.lora is not None and dtype == x.dtype:
+            self.low = self.shrink(x)
             self.expand_into(out, self.low)
+        elif self.lora is not None:  # a wider result is wanted, so the narrow rows go on with their rounding error
+            exact = self.shrink(x, torch.float32)
+            self.low = exact.to(x.dtype)
+            self.expand_into(out, self.low, (exact - self.low).to(x.dtype))
         return out
 
-    def shrink(self, x: torch.Tensor) -> None:
-        self.low = self.routes.multiply(Term(x, Weight(self.a.mT)))
+    def shrink(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.routes.multiply(Term(x, Weight(self.a.mT)), dtype=dtype)
 
-    def expand_into(self, out: torch.Tensor, low: torch.Tensor) -> None:
-        self.routes.run("multiply", (Term(low, Weight(self.b.mT)),), self.routes.plan, out, True, self.routes.gpu)
+    def expand_into(self, out: torch.Tensor, *lows: torch.Tensor) -> None:
+        terms = tuple(Term(low, Weight(self.b.mT)) for low in lows)
+        self.routes.run("multiply", terms, self.routes.plan, out, True, self.routes.gpu)
 
     def terms(self, upstream: torch.Tensor) -> tuple[Term, ...]:
         """What adds up to the input's gradient: the weight's term, and LoRA's if there is one."""

@@ -14,7 +14,7 @@ _ROWS, _COLUMNS = 4, 256  # a warp for each row, and 16 bytes for each lane
 @triton.jit(do_not_specialize=["sorted_rows", "weights", "rows"])
 def activate_routes(
     work: tl.tuple,
-    gradients: tl.tuple | None,
+    gradients: tl.tuple,
     sorted_rows: tl.tensor,
     weights: tl.tensor | None,
     rows: tl.tensor,
@@ -25,7 +25,10 @@ def activate_routes(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`work` is (gate, up, out). The gate, `up` and their gradients all have the same `strides`."""
+    """`work` is (gate, up, out). The gate, `up` and their gradients all have the same `strides`.
+
+    `gradients` is read only with BACKWARD: Triton cannot compare a tuple that holds a None with None.
+    """
     gates, ups, out = work
     route = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = tl.load(sorted_rows + route, route < rows, -1) >= 0

@@ -1,6 +1,7 @@
 """Tile sizes for the two GEMMs of training: a pure function of the weights' sizes and of the GPU, and not of T."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -71,5 +72,5 @@ def outer_block(height: int, width: int, dtype: torch.dtype, gpu: Gpu | None) ->
     return replace(block, width=min(block.width, side_for(width)))
 
 
-def _look_up(table: dict[object, Block], kind: str, gpu: Gpu | None) -> Block:
+def _look_up(table: dict[Any, Block], kind: str, gpu: Gpu | None) -> Block:
     return table.get((kind, gpu and gpu.capability), table[kind])
