@@ -40,7 +40,7 @@ def moe(
     """
     gating = Gating(logits, router, choice_bias, expert_ids, expert_scale)
     options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
-    return _layer(LayerCall(x, x_scale, gating, experts, shared_scale, *options))
+    return run_layer(LayerCall(x, x_scale, gating, experts, shared_scale, *options))
 
 
 def apply_experts(
@@ -75,7 +75,7 @@ def apply_experts(
             a GPU never falls back to "torch".
     """
     options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
-    return _layer(LayerCall(x, x_scale, routing, experts, shared_scale, *options))
+    return run_layer(LayerCall(x, x_scale, routing, experts, shared_scale, *options))
 
 
 def route(
@@ -148,7 +148,7 @@ def grouped_mm(
     return _run(call, call.x, directly, ops.grouped_mm, out, status)
 
 
-def _layer(call: LayerCall) -> torch.Tensor:
+def run_layer(call: LayerCall) -> torch.Tensor:
     if autocast.is_on():
         call = autocast.layer(call)
     checks.check_layer(call)

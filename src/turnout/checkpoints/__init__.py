@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from ..errors import bad_value, check_int, check_tensor
+from ..errors import bad_value, check_int, check_tensor, check_type
 from ..formats import dense
 from ..functional import moe
 from ..routing import Router
+from ..sharding import Share
 from ..weights import Experts
 from .architectures import Architecture, read_architecture
 from .block import ROUTER, Block
 from .files import Checkpoint
-from .projections import read_routed, read_shared
+from .projections import as_experts, read_routed, read_shared
+from .shares import read_share
 
 _IDS = (torch.int32, torch.int64)
 
@@ -62,7 +64,12 @@ def moe_arguments(layer: LoadedLayer, x: torch.Tensor, token_ids: torch.Tensor |
 
 
 def load_experts(
-    source: str | os.PathLike[str], layer: int, *, device: torch.device | str = "cpu", revision: str | None = None
+    source: str | os.PathLike[str],
+    layer: int,
+    *,
+    device: torch.device | str = "cpu",
+    revision: str | None = None,
+    share: Share | None = None,
 ) -> LoadedLayer:
     """Reads one layer's MoE block, and nothing else. Weights keep the format that they are stored in.
 
@@ -70,21 +77,24 @@ def load_experts(
         source: a folder, or the id of a model on the Hugging Face Hub. Only the layer's shards are downloaded.
         layer: its index among all the decoder's layers.
         revision: a branch, tag or commit on the hub.
+        share: read only this `parallel.Share` of the routed experts.
 
     Raises:
         FileNotFoundError: a file is missing.
         ValueError: a file is damaged, or holds an architecture or a format that is not supported.
     """
     check_int("layer", layer, 0)
+    if share is not None:
+        check_type("share", share, Share)
     device = torch.device(device)
     checkpoint = Checkpoint(source, revision)
     architecture = read_architecture(checkpoint.config_path)
     block = Block(checkpoint, layer, device)
     router_weight = block.load_checked(ROUTER, ("E", "H"), dense.DTYPES)
     count, hidden = router_weight.shape
-    experts = _read_experts(block, architecture, count)
-    if (experts.num_experts, experts.hidden_size) != (count, hidden):
-        expected = [experts.num_experts, experts.hidden_size]
+    experts = _read_experts(block, architecture, count, share)
+    if (experts.total_experts, experts.hidden_size) != (count, hidden):
+        expected = [experts.total_experts, experts.hidden_size]
         raise block.error(block.require(*ROUTER), f"expected shape {expected}, got {[count, hidden]}")
 
     parts = {}
@@ -100,15 +110,8 @@ def load_experts(
     return LoadedLayer(experts=experts, router=architecture.router, router_weight=router_weight, **parts)
 
 
-def _read_experts(block: Block, architecture: Architecture, count: int) -> Experts:
-    routed = read_routed(block, architecture, count)
+def _read_experts(block: Block, architecture: Architecture, count: int, share: Share | None) -> Experts:
     shared = read_shared(block, architecture) if architecture.shared else None
-    try:
-        return Experts(
-            *routed,
-            activation=architecture.activation,
-            layout="interleaved" if architecture.interleaved else "gate_up",
-            shared=Experts(*shared, activation=architecture.activation) if shared else None,
-        )
-    except (ValueError, TypeError) as error:
-        raise block.error("experts", error) from error
+    if share is not None:
+        return read_share(block, architecture, count, share, shared)
+    return as_experts(block, architecture, read_routed(block, architecture, count), shared)

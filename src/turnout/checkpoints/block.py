@@ -19,7 +19,7 @@ class Block:
         prefixes = {int(match[2]): match[1] for match in map(_ROUTER_NAME.fullmatch, files) if match}
         if layer not in prefixes:
             raise bad_value("layer", f"one that has experts in {checkpoint.source} ({_list(sorted(prefixes))})", layer)
-        self._checkpoint, self._prefix, self._device = checkpoint, prefixes[layer], device
+        self._checkpoint, self._prefix, self.device = checkpoint, prefixes[layer], device
         self._files = {
             name.removeprefix(self._prefix): file for name, file in files.items() if name.startswith(self._prefix)
         }
@@ -37,10 +37,17 @@ class Block:
 
     def load(self, name: str, *, transpose: bool = False) -> torch.Tensor:
         """A contiguous copy on the device, which owes nothing to the file."""
+        return self.view(name, transpose=transpose).to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def view(self, name: str, *, transpose: bool = False) -> torch.Tensor:
+        """A view of the mapped file, of which only the pages that are touched get read."""
         tensor = self._read(name)
-        if transpose and tensor.ndim > 1:
-            tensor = tensor.mT
-        return tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+        return tensor.mT if transpose and tensor.ndim > 1 else tensor
+
+    def skip(self, modules: Collection[str]) -> None:
+        """These modules are another rank's to read."""
+        prefixes = tuple(f"{module}." for module in modules)
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
     def load_checked(
         self, names: Sequence[str], shape: Sequence[int | str], dtypes: Collection[torch.dtype]
@@ -56,7 +63,7 @@ class Block:
     def stack(self, names: Sequence[Sequence[str]]) -> torch.Tensor:
         """Entry e is the tensors `names[e]`, end to end. They go straight to their place, one at a time."""
         first = self._read(self.require(names[0][0]))
-        stacked = torch.empty(len(names), len(names[0]), *first.shape, dtype=first.dtype, device=self._device)
+        stacked = torch.empty(len(names), len(names[0]), *first.shape, dtype=first.dtype, device=self.device)
         for expert, parts in enumerate(names):
             for part, name in enumerate(parts):
                 tensor = self._read(self.require(name))
