@@ -40,8 +40,10 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.is_available() else "forkserver"
+        )  # CUDA cannot fork
+        multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
         store = self._folder / "store"
         store.unlink(missing_ok=True)
         for rank in range(self.size):

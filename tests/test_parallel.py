@@ -1,14 +1,20 @@
 """`turnout.parallel` in real processes, against the oracle on the whole layer in one."""
 
+import os
+import re
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from gradients import adapted, assert_gradients_close, parameters
+from gradients import LIMIT, adapted, assert_gradients_close, parameters
 from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 from turnout import Placement, Router, Routing, parallel, reference, testing
 from turnout.parallel import Share, shard
@@ -238,6 +244,30 @@ def test_the_unchecked_all_reduce_compiles_as_one_graph(ranks):
     ranks.run(check_compiled)
 
 
+def check_modes(exchange):
+    whole, (x, logits) = layer(), batch(7)
+    mine, expected = own_share(whole), reference.moe(x, logits, ROUTER, whole)
+
+    def forward(x):
+        return parallel.moe(x, logits, ROUTER, mine, exchange=exchange)
+
+    with torch.inference_mode():
+        testing.assert_rows_close(forward(x), expected)
+    wide = x.float().requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        y = checkpoint(forward, wide, use_reentrant=False)
+    testing.assert_rows_close(y.detach(), expected)
+    gradient, exact = (
+        torch.autograd.grad(each.sum(), wide)[0] for each in (y, reference.moe(wide, logits, ROUTER, whole))
+    )
+    testing.assert_rows_close(gradient, exact, limit=LIMIT)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_inference_mode_autocast_and_checkpointing(ranks, exchange):
+    ranks.run(check_modes, exchange)
+
+
 def check_disagreement(exchange):
     whole, (x, logits), last = layer(), batch(6), dist.get_world_size() - 1
     usual = {"x": x, "logits": logits, "router": ROUTER, "experts": own_share(whole), "exchange": exchange}
@@ -281,6 +311,17 @@ def test_a_group_is_needed():
         parallel.moe(*batch(1), ROUTER, layer())
     with pytest.raises(TypeError, match="group: expected a DeviceMesh or a ProcessGroup"):
         parallel.moe(*batch(1), ROUTER, layer(), group=[0, 1])
+
+
+def test_the_example_under_torchrun():
+    example = Path(__file__).parents[1] / "examples/expert_parallel.py"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([*torchrun, example], env=environment, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    errors = re.findall(r"off by at most ([\d.]+)%", done.stdout)
+    assert len(errors) == 4 and max(map(float, errors)) < 1
 
 
 def check_nccl():
