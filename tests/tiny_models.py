@@ -7,6 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import turnout
+
 HIDDEN, VOCABULARY, LAYER = 128, 50, 1
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -79,3 +81,32 @@ def edit_json(path, change):
     fields = json.loads(path.read_text())
     change(fields)
     path.write_text(json.dumps(fields, indent=2))
+
+
+def save_quantized(folder, model_type, format):
+    """Saves a model with quantised experts in `folder`, and returns a dense fp32 one that has their values."""
+    model = build(model_type, **{"intermediate_size" if model_type == "gpt_oss" else "moe_intermediate_size": 128})
+
+    def convert(name, tensor):
+        if model_type == "gpt_oss" and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            weight = turnout.quantize(tensor.mT, format)
+            return {f"{name}_blocks": weight.data.unflatten(2, (-1, 16)), f"{name}_scales": weight.scale}
+        if re.search(r"experts\.\d+\.\w+\.weight", name):
+            weight = turnout.quantize(tensor[None], format)
+            return {name: weight.data[0], f"{name}_scale_inv": weight.scale[0]}
+        return {name: tensor}
+
+    config = {"quant_method": "mxfp4"}
+    if format == "fp8_block":  # transformers' own FP8 linear layers would fetch kernels from the hub
+        linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+        config = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": linear}
+    save_converted(model, folder, convert, quantization_config=config)
+    return round_experts(model.float(), format)
+
+
+def round_experts(model, format):
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            values = tensor.mT if model.config.model_type == "gpt_oss" else tensor
+            values.copy_(turnout.dequantize(turnout.quantize(values, format), dtype=torch.float32))
+    return model

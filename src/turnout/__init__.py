@@ -1,5 +1,6 @@
 """Turnout: the Mixture-of-Experts layer for PyTorch on NVIDIA GPUs."""
 
+from . import nn
 from .activations import Activation
 from .checkpoints import LoadedLayer, load_experts
 from .explain import Explanation, explain
@@ -28,6 +29,7 @@ __all__ = [
     "grouped_mm",
     "load_experts",
     "moe",
+    "nn",
     "plan",
     "prepare",
     "quantize",

@@ -1,0 +1,49 @@
+"""Turnout as an `experts_implementation` of transformers. Importing this changes nothing; `register` does."""
+
+import torch
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+from ...errors import bad_value, check_choice, check_type
+from ...functional import apply_experts
+from ...nn import ExpertsModule
+from ...nn.adapters import is_hooked
+from ...routing import Routing
+from .experts import read_experts
+from .mxfp4 import Chooser
+
+__all__ = ["quantize_experts", "register"]
+
+
+def register() -> None:
+    """Makes `experts_implementation="turnout"` a valid choice. Models that do not ask for it are not affected."""
+    ALL_EXPERTS_FUNCTIONS.register("turnout", _forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("turnout", _forward)
+    AUTO_QUANTIZER_MAPPING["mxfp4"] = Chooser
+
+
+def quantize_experts(model: torch.nn.Module, format: str) -> None:
+    """Replaces the model's routed experts, in place, with frozen and prepared ones in "fp8_block" or "mxfp4".
+
+    Experts that have the format already keep their values. `from_pretrained` cannot read the result back.
+    """
+    check_type("model", model, torch.nn.Module)
+    check_choice("format", format, ("fp8_block", "mxfp4"))
+    names = [name for name, module in model.named_modules() if is_hooked(module)]
+    if not names:
+        raise bad_value("model", "one with experts that use transformers' experts hook", type(model).__name__)
+    for name in names:  # all are checked before the first is changed
+        module = model.get_submodule(name)
+        if "adapter" in module._modules:
+            raise bad_value("model", "one without LoRA, which is added after quantising", f"an adapter on {name}")
+        ExpertsModule(read_experts(module)).check_format(format)
+    for name in names:
+        model.set_submodule(name, ExpertsModule(read_experts(model.get_submodule(name))).quantize(format).prepare())
+
+
+def _forward(
+    module: torch.nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    routing = Routing(top_k_index, top_k_weights)
+    return apply_experts(hidden_states, routing, read_experts(module), out_dtype=hidden_states.dtype)
