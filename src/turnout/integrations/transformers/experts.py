@@ -3,6 +3,8 @@
 This is done on every call, and keeps no tensor: offloading, sharding and PEFT all replace weights between calls.
 """
 
+from typing import Any
+
 import torch
 
 from ...formats.fp8_block import FP8
@@ -16,7 +18,7 @@ _PARTS = frozenset(
 )
 
 
-def read_experts(module: torch.nn.Module) -> Experts:
+def read_experts(module: Any) -> Experts:
     """Raises `NotImplementedError` for experts that Turnout would not compute exactly."""
     if module.__dict__.get("activation_scheme", "dynamic") != "dynamic":
         raise refusal(module, "it quantises activations with static scales")
@@ -31,14 +33,14 @@ def read_experts(module: torch.nn.Module) -> Experts:
     return Experts(gate_up, _read_weight(module, "down_proj"), activation=activation, layout=layout)
 
 
-def refusal(module: torch.nn.Module, reason: str) -> NotImplementedError:
+def refusal(module: Any, reason: str) -> NotImplementedError:
     return NotImplementedError(
-        f"Turnout cannot compute {type(module).__name__} of {module.config.model_type!r} exactly: {reason}. "  # type: ignore[union-attr]
+        f"Turnout cannot compute {type(module).__name__} of {module.config.model_type!r} exactly: {reason}. "
         "Use another experts_implementation."
     )
 
 
-def _read_weight(module: torch.nn.Module, name: str) -> Weight:
+def _read_weight(module: Any, name: str) -> Weight:
     data, lora = getattr(module, name), lora_of(module._modules.get("adapter"), name)
     if data.dtype.itemsize > 1:
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
@@ -53,7 +55,7 @@ def _read_weight(module: torch.nn.Module, name: str) -> Weight:
         raise refusal(module, f"its weights are {data.dtype}")
     _, outputs, inputs = data.shape
     height = outputs // 2 if name == "gate_up_proj" else outputs
-    block: tuple[int, int] = module.block_size or (height, inputs)  # type: ignore[assignment]
+    block = module.block_size or (height, inputs)
     if name == "gate_up_proj" and height % block[0]:
         raise refusal(module, f"gate and up are joined at row {height}, inside a scale block of {block[0]} rows")
     return Weight(data.detach(), "fp8_block", scale=scale.float(), block=block, lora=lora)
