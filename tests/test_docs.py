@@ -20,6 +20,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     if page == "checkpoints.md":  # a tiny Granite stands in for the download
         build("granitemoe", num_hidden_layers=13).save_pretrained(tmp_path)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, file, revision: tmp_path / file)
+    if page == "transformers.md":
+        build("granitemoe").save_pretrained(tmp_path / "ibm-granite/granite-3.1-1b-a400m-instruct")
+        monkeypatch.chdir(tmp_path)
     names = {}
     for example in EXAMPLE.findall(PAGES[page]):
         exec(compile(example, page, "exec"), names)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from tiny_models import HIDDEN, LAYER, VOCABULARY, build, run_block
+from torch._functorch import config as functorch_config
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import turnout
@@ -130,8 +131,8 @@ def test_a_placement_is_kept():
     testing.assert_rows_close(y, reference.apply_experts(X, routing, experts), limit=1e-5)
 
 
-def test_compiles_under_autocast(monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.backward_pass_autocast", "off")  # as in the eager pass
+@functorch_config.patch(backward_pass_autocast="off")  # as in the eager pass
+def test_compiles_under_autocast():
     torch.compiler.reset()
     layer = MoE(HIDDEN, 32, 4, Router(2), shared_size=32)
     results = []

@@ -118,7 +118,9 @@ def fp8_experts(block, *, intermediate=64, fp4=False, **options):
     config._experts_implementation, config.expert_dtype = "turnout", "fp4" if fp4 else "fp8"
     if fp4 and "expert_dtype" in inspect.signature(FP8Experts).parameters:  # newer than 5.17
         options["expert_dtype"] = "fp4"
-    kind = use_experts_implementation(type("FP8Experts", (FP8Experts,), {}), experts_interface=ALL_FP8_EXPERTS_FUNCTIONS)
+    kind = use_experts_implementation(
+        type("FP8Experts", (FP8Experts,), {}), experts_interface=ALL_FP8_EXPERTS_FUNCTIONS
+    )
     return kind(config, block_size=block, **options)
 
 
@@ -143,7 +145,8 @@ def test_other_scales_of_the_fp8_class(kind):
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"), [({"activation_scheme": "static"}, "static scales"), ({"intermediate": 48}, "inside a scale")]
+    ("options", "reason"),
+    [({"activation_scheme": "static"}, "static scales"), ({"intermediate": 48}, "inside a scale")],
 )
 def test_fp8_that_would_differ_is_refused(options, reason):
     with pytest.raises(NotImplementedError, match=f"FP8Experts of 'deepseek_v4' exactly: .*{reason}"):
@@ -201,13 +204,25 @@ def test_compiles_as_one_graph(tmp_path, load, model_type, format):
     assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
 
 
-def test_compiled_layers_keep_their_own_clamps():
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_layers_keep_their_own_clamps(dynamic):
+    def run(modules, *inputs):
+        return torch.cat([module(*inputs) for module in modules])
+
     torch.compiler.reset()
-    compiled = torch.compile(lambda module, *inputs: module(*inputs), fullgraph=True, backend="eager")
-    for limit in (0.5, 1.0, 2.0):
-        model = build("deepseek_v4", torch.float32, swiglu_limit=limit)
-        y = compiled(experts_of(on_turnout(model)), *routed_input())
-        testing.assert_rows_close(y, experts_of(model)(*routed_input()), limit=1e-5)
+    compiled = torch.compile(run, fullgraph=True, backend="eager", dynamic=dynamic)
+    models = [build("deepseek_v4", torch.float32, swiglu_limit=limit) for limit in (0.5, 1.0, 2.0)]
+    for some in (models[:2], models[1:], models[::2]):
+        y = compiled([experts_of(on_turnout(model)) for model in some], *routed_input())
+        testing.assert_rows_close(y, run(map(experts_of, some), *routed_input()), limit=1e-5)
+
+
+def test_generates_compiled_with_a_static_cache():
+    torch.compiler.reset()
+    model = build("qwen3_moe", torch.float32)
+    ours, options = on_turnout(model), {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": "static"}
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="eager")
+    assert torch.equal(ours.generate(TOKENS, **options), model.generate(TOKENS, **options))
 
 
 @pytest.mark.parametrize(("model_type", "format"), [("gpt_oss", "fp8_block"), ("granitemoe", "mxfp4")])

@@ -46,7 +46,9 @@ def add_lora(model: torch.nn.Module, rank: int, *, alpha: float | None = None, f
         return Factors(a, a.new_zeros(experts, outputs, rank), alpha / rank)
 
     sites = find_sites(model)
-    factors = {path: {name: new(*shape, site.device) for name, shape in site.shapes.items()} for path, site in sites.items()}
+    factors = {
+        path: {name: new(*shape, site.device) for name, shape in site.shapes.items()} for path, site in sites.items()
+    }
     attach(model, sites, factors, freeze)
 
 
@@ -83,7 +85,9 @@ def _hooked_site(module: Any) -> Site:
     return Site(module, shapes, data.device)
 
 
-def attach(model: torch.nn.Module, sites: dict[str, Site], factors: dict[str, dict[str, Factors]], freeze: bool) -> None:
+def attach(
+    model: torch.nn.Module, sites: dict[str, Site], factors: dict[str, dict[str, Factors]], freeze: bool
+) -> None:
     for path in factors:
         module = sites[path].module
         if "adapter" in module._modules:

@@ -75,7 +75,9 @@ def load_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, freeze:
         for name, key in _keys(path, names).items():
             rank, alpha = (_setting(config, field, _join(path, name)) for field in ("r", "lora_alpha"))
             a, b = _take_factors(tensors, key, site, name, rank, folder / WEIGHTS)
-            factors.setdefault(path, {})[name] = Factors(a, b, alpha / (rank**0.5 if config.get("use_rslora") else rank))
+            factors.setdefault(path, {})[name] = Factors(
+                a, b, alpha / (rank**0.5 if config.get("use_rslora") else rank)
+            )
     if tensors or not factors:
         got = f"{len(tensors)} other tensors, such as {next(iter(tensors))}" if tensors else "none"
         raise bad_value(str(folder / WEIGHTS), "only LoRA factors for this model's routed experts", got)

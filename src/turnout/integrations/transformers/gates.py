@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ...activations import NAMES, Activation
 from ...backends.torch.activations import activate
@@ -18,7 +19,6 @@ from ...backends.torch.activations import activate
 Settings = tuple[tuple[str, Any], ...]
 Gate = tuple[str, str, float | None, str, float | None]  # the layout, then the fields of an Activation
 
-_PLAIN = (int, float, str)
 _TOLERANCE = 1e-6  # lets a model work in fp32, yet tells GELU from its tanh form
 
 
@@ -38,8 +38,14 @@ def identify(module: Any) -> tuple[str, Activation] | None:
 
 def _settings(module: torch.nn.Module, method: Any) -> Settings:
     """The plain attributes that the method names."""
-    values = [(name, module.__dict__[name]) for name in _names_in(method) if name in module.__dict__]
-    return tuple([(name, value) for name, value in values if value is None or isinstance(value, _PLAIN)])
+    settings: list[tuple[str, Any]] = []
+    for name in _names_in(method):
+        value = module.__dict__.get(name, ...)
+        if isinstance(value, int | float):
+            settings.append((name, guard_scalar(value)))  # torch.compile may have made it a symbol
+        elif value is None or isinstance(value, str):
+            settings.append((name, value))
+    return tuple(settings)
 
 
 @torch.compiler.assume_constant_result

@@ -56,7 +56,7 @@ def item_numbers(ITEMS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _widen(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    if values.dtype.is_fp8() and DTYPE == gl.bfloat16:
+    if values.dtype.is_fp8() and gl.bfloat16 == DTYPE:
         wide = gl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [values.to(gl.int8, bitcast=True)], gl.bfloat16, True, 4)
     else:
         wide = values.to(DTYPE)
@@ -86,7 +86,7 @@ def load_weights(
     row = matrix.first + output * matrix.step
     expert = expert.to(gl.int64)
     loaded = ()
-    if STORED_AS == gl.int32:
+    if gl.int32 == STORED_AS:
         WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [gl.num_warps(), 1, 1], [2, 1, 0])
         words = matrix.data + expert * matrix.strides[0] + (row // STRIP * matrix.strides[1] + block * 256)
         scales = matrix.scale + expert * matrix.scale_strides[0] + (row // STRIP * matrix.scale_strides[1] + block * 64)

@@ -9,7 +9,6 @@ from .mailbox import PLAIN, allocate_barriers
 from .records import HALF, Ring
 
 
-
 @gluon.constexpr_function
 def swizzled(dtype: gl.dtype) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(128, dtype.primitive_bitwidth)
