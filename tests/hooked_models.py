@@ -60,12 +60,12 @@ _CHANGES = {
     "glm4v_moe": {"hidden_size": 256},
     "glm5_next": _SPARSE,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_num_heads": 1},
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"num_layers": 1, "ffn_hidden_size": 64, "expert_ffn_hidden_size": 64, "zero_expert_num": 2},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "qwen3_omni_moe": {"shared_expert_intermediate_size": 64},
-    "step3p7": _SPARSE | {"swiglu_limits": [1.5, 2.0], "limit_after_act": True},
+    "step3p7": _SPARSE | {"swiglu_limits": [1.5, 2.0], "sliding_window": 8},
     "zaya": {"num_experts_per_tok": 1},
 }
 _MODELS = {

@@ -22,7 +22,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(script, *arguments):
         monkeypatch.setattr("sys.argv", [script, "--model-id", str(tmp_path / "model"), *map(str, arguments)])
-        with pytest.raises(SystemExit, match="^0$"):
+        with pytest.raises(SystemExit, match=r"^0$"):
             runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         return capsys.readouterr().out
 

@@ -40,7 +40,7 @@ class ExpertsModule(PinnedDtypes):
         self._hold(experts)
         self.shared = None if experts.shared is None else ExpertsModule(experts.shared)
         self._placement = experts.placement
-        self.register_buffer("placement_map", experts.placement and experts.placement.map, persistent=False)
+        self.register_buffer("placement_map", getattr(experts.placement, "map", None), persistent=False)
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`apply_experts` for x [T, H], and ids and weights [T, K]. The result has the dtype of x."""
@@ -100,7 +100,7 @@ class ExpertsModule(PinnedDtypes):
             lora = lora_of(adapter, name)
             if lora is not None and name == "gate_up_proj" and self._is_deinterleaved:
                 lora = Lora(lora.a, torch.cat((lora.b[:, 0::2], lora.b[:, 1::2]), 1), lora.scale)
-            scales, bias = scale and tensors[name + scale], tensors.get(name + "_bias")
+            scales, bias = tensors[name + scale] if scale else None, tensors.get(name + "_bias")
             weights.append(Weight(tensors[name + data], format, scale=scales, bias=bias, block=block, lora=lora))
         return weights[0] if len(weights) == 2 else (weights[0], weights[1]), weights[-1]
 
