@@ -110,7 +110,8 @@ def test_outputs_and_gradients(ranks, exchange, skewed):
 def check_format(exchange, format, split):
     whole = layer(format, intermediate=384, bias=True, layout="interleaved" if format == "mxfp4" else "gate_up")
     whole = adapted(whole, 4) if split == "experts" else whole
-    train_step(exchange, whole, [6] * dist.get_world_size(), split=split, precision="high")
+    counts = [24] * dist.get_world_size()  # with a single token, an expert's few low-rank terms can cancel
+    train_step(exchange, whole, counts, split=split, precision="high")
 
 
 @pytest.mark.parametrize(
