@@ -166,7 +166,7 @@ def compiled_graphs_are_kept_apart():
 
 
 def matches_stock_in_a_graph(kind):
-    first, second = (random_experts(kind, SIZES, seed=seed) for seed in (0, 1))
+    first, second = (random_experts(kind, (8, 256, 256), seed=seed) for seed in (0, 1))
     ours, stock = Layer(kind, first).load(first), Layer(kind, second, plugin=False).load(second)
     x, logits = batch(first)
     ours(x, logits)
