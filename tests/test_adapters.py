@@ -51,9 +51,10 @@ def test_peft_reads_ours(tmp_path, name):
 
 def test_an_adapter_over_prepared_mxfp4_has_the_checkpoints_row_order(tmp_path, monkeypatch):
     monkeypatch.setattr("turnout.nn.experts.prepare", pack)
-    base = build("gpt_oss", torch.float32)
-    ours = copy.deepcopy(base)
+    ours = build("gpt_oss")
+    base = copy.deepcopy(ours).float()
     quantize_experts(ours, "mxfp4")
+    ours.float()
     assert ours.model.layers[0].mlp.experts.as_experts().layout == "gate_up"
     add_lora(ours, 2)
     disturb(ours)

@@ -234,7 +234,17 @@ def test_quantize_experts(model_type, format):
     testing.assert_rows_close(ours(TOKENS).logits.flatten(0, 1), expected.flatten(0, 1), limit=1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "format"), [(torch.bfloat16, "mxfp4_packed"), (torch.float16, "mxfp4")])
+def test_only_bf16_models_are_prepared(monkeypatch, dtype, format):
+    monkeypatch.setattr("turnout.nn.experts.prepare", pack)
+    model = build("mixtral", dtype)
+    quantize_experts(model, "mxfp4")
+    assert experts_of(model).as_experts().down.format == format
+
+
 def test_quantize_experts_refuses_before_it_changes_anything():
+    with pytest.raises(ValueError, match="model: expected one whose experts are in memory"):
+        quantize_experts(build("mixtral").to("meta"), "mxfp4")
     model = on_turnout(build("mixtral"))
     experts_of(model).act_fn = torch.nn.Tanh()
     with pytest.raises(NotImplementedError, match="its activation"):

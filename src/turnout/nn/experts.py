@@ -69,20 +69,13 @@ class ExpertsModule(PinnedDtypes):
 
     def quantize(self, format: str) -> Self:
         """Rounds the routed experts to "fp8_block" or "mxfp4", in place, unless they have that format already."""
-        self.check_format(format)
+        check_format(self._routed(), format)
         if self._format.startswith(format):
             return self
         source = unprepare(self._routed())
         weights = [quantize(weight, format) for weight in named_projections(source).values()]
         gate_up: Any = weights[0] if len(weights) == 2 else tuple(weights[:2])
         return self._become(Experts(gate_up, weights[-1], **_options_of(source)))
-
-    def check_format(self, format: str) -> None:
-        """Raises what `quantize` would."""
-        check_choice("format", format, ("fp8_block", "mxfp4"))
-        sizes = self._routed().down.shape[1:]
-        if format == "mxfp4" and any(size % GROUP for size in sizes):
-            raise bad_value("format", f"'mxfp4' only for sizes that are multiples of {GROUP}", f"it for {list(sizes)}")
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self._routed().down.shape
@@ -164,6 +157,14 @@ class ExpertsModule(PinnedDtypes):
             tensors = _tensors_of(unprepare(held)) | tensors
         options = self._options | {"layout": "interleaved"} if self._is_deinterleaved else self._options
         return _tensors_of(pack(Experts(*self._weights(tensors, "mxfp4"), **options)))
+
+
+def check_format(experts: Experts, format: str) -> None:
+    """That the experts can be quantised to it."""
+    check_choice("format", format, ("fp8_block", "mxfp4"))
+    sizes = experts.down.shape[1:]
+    if format == "mxfp4" and any(size % GROUP for size in sizes):
+        raise bad_value("format", f"'mxfp4' only for sizes that are multiples of {GROUP}", f"it for {list(sizes)}")
 
 
 def lora_of(adapter: Any, name: str) -> Lora | None:

@@ -1,17 +1,19 @@
 """Turnout as an `experts_implementation` of transformers. Importing this changes nothing; `register` does."""
 
 import torch
+from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from ...errors import bad_value, check_choice, check_type
+from ...errors import bad_value, check_type
 from ...functional import apply_experts
 from ...nn import ExpertsModule
 from ...nn.adapters import is_hooked
+from ...nn.experts import check_format
 from ...routing import Routing
 from .experts import read_experts
-from .mxfp4 import Chooser
+from .mxfp4 import Chooser, prepare_experts
 
 __all__ = ["quantize_experts", "register"]
 
@@ -23,13 +25,13 @@ def register() -> None:
     AUTO_QUANTIZER_MAPPING["mxfp4"] = Chooser
 
 
-def quantize_experts(model: torch.nn.Module, format: str) -> None:
-    """Replaces the model's routed experts, in place, with frozen and prepared ones in "fp8_block" or "mxfp4".
+def quantize_experts(model: PreTrainedModel, format: str) -> None:
+    """Replaces the model's routed experts, in place, with frozen ones in "fp8_block" or "mxfp4".
 
-    Experts that have the format already keep their values. `from_pretrained` cannot read the result back.
+    Experts that have the format already keep their values. Those of a bf16 model are prepared. `from_pretrained`
+    cannot read the result back.
     """
-    check_type("model", model, torch.nn.Module)
-    check_choice("format", format, ("fp8_block", "mxfp4"))
+    check_type("model", model, PreTrainedModel)
     names = [name for name, module in model.named_modules() if is_hooked(module)]
     if not names:
         raise bad_value("model", "one with experts that use transformers' experts hook", type(model).__name__)
@@ -37,9 +39,12 @@ def quantize_experts(model: torch.nn.Module, format: str) -> None:
         module = model.get_submodule(name)
         if "adapter" in module._modules:
             raise bad_value("model", "one without LoRA, which is added after quantising", f"an adapter on {name}")
-        ExpertsModule(read_experts(module)).check_format(format)
+        if module.down_proj.is_meta:
+            raise bad_value("model", "one whose experts are in memory", f"{name} on the meta device, or offloaded")
+        check_format(read_experts(module), format)
     for name in names:
-        model.set_submodule(name, ExpertsModule(read_experts(model.get_submodule(name))).quantize(format).prepare())
+        model.set_submodule(name, ExpertsModule(read_experts(model.get_submodule(name))).quantize(format))
+    prepare_experts(model)
 
 
 def _forward(

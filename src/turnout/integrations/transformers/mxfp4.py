@@ -50,8 +50,7 @@ class Quantizer(HfQuantizer):
         for module in model.modules():
             if isinstance(module, ExpertsModule):
                 module.requires_grad_(False)
-                if model.dtype == torch.bfloat16:  # prepared weights take no fp16
-                    module.prepare()
+        prepare_experts(model)
         return model
 
     def is_serializable(self) -> bool:
@@ -68,6 +67,13 @@ class Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def prepare_experts(model: PreTrainedModel) -> None:
+    if model.dtype == torch.bfloat16:  # prepared weights take no other x
+        for module in model.modules():
+            if isinstance(module, ExpertsModule):
+                module.prepare()
 
 
 def _empty_like(dense: Weight) -> Weight:
