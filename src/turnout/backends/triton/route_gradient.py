@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ...routing import Gating
 from .launch import launch
-from .routing import Strided, _softplus, address, power_of_two, strided
+from .routing import Strided, address, power_of_two, softplus, strided
 
 
 @triton.jit(do_not_specialize=["token_stride", "expert_stride"])
@@ -41,8 +41,8 @@ def route_backward(
     elif ROUTER.score == "sigmoid":
         score, growth = tl.sigmoid(row), tl.sigmoid(-row)
     else:
-        softplus = _softplus(row)
-        score, growth = tl.sqrt(softplus), 0.5 * tl.where(row > -20, tl.sigmoid(row) / softplus, 1.0)
+        smooth = softplus(row)
+        score, growth = tl.sqrt(smooth), 0.5 * tl.where(row > -20, tl.sigmoid(row) / smooth, 1.0)
 
     share = None  # of each expert in the sum that the scores are divided by
     if ROUTER.renormalize:

@@ -126,7 +126,7 @@ def load_slots(matrix: Strided, token: tl.tensor, ids: tl.tensor, valid: tl.tens
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     """log(1 + u) is summed as 2 atanh(u / (2 + u)), which keeps its precision where 1 + u would round to 1."""
     u = tl.exp(-tl.abs(x))
     s = u / (2 + u)
@@ -158,7 +158,7 @@ def _score(logits: tl.tensor, row: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor
     elif ROUTER.score == "sigmoid":
         return tl.sigmoid(logits)
     else:
-        return tl.sqrt(_softplus(logits))
+        return tl.sqrt(softplus(logits))
 
 
 @triton.jit
