@@ -1,0 +1,90 @@
+"""What the benchmarks share: compiling on every core, CUDA graphs, timing in turns, and checking sampled rows."""
+
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout import testing, variants
+from turnout.backends.triton.launch import Launch
+from turnout.calls import Call
+from turnout.cli.timing import _FLUSH_FLOATS, _on_gpu
+from turnout.device import gpu_of
+from turnout.rehearsal import token_count
+
+DEVICE = torch.device("cuda", 0)
+CHECKED_ROWS = 256
+ROUNDS = 7
+_MOST_WORKERS = 16  # each holds a CUDA context
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    out: torch.Tensor
+    call: Callable[[], torch.Tensor]  # keeps alive the tensors that the graph points into
+
+    def errors(self, rows: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """Those of the given rows in a new replay, or inf if any row at all was left unwritten."""
+        self.out.fill_(torch.nan)
+        self.replay()
+        return testing.row_errors(self.out[rows], expected).where(self.out.isfinite().all(), torch.inf)
+
+
+def capture(call: Callable[[], torch.Tensor], pool: Any = None) -> Graph:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool):
+        out = call()
+    return Graph(graph.replay, out, call)
+
+
+def microseconds(graphs: dict[str, Graph]) -> dict[str, float]:
+    """Each graph's median time from a cold L2. They take turns, so that a drifting clock favours none."""
+    flush, names = torch.ones(_FLUSH_FLOATS, device=DEVICE), list(graphs)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(ROUNDS):
+        for name in names:
+            seconds[name].append(_on_gpu(graphs[name].replay, flush))
+        names = names[1:] + names[:1]
+    return {name: 1e6 * statistics.median(each) for name, each in seconds.items()}
+
+
+def sample(tokens: int, seed: int = 0) -> torch.Tensor:
+    """The tokens to check, as the oracle is slow."""
+    return torch.randperm(tokens, generator=torch.Generator().manual_seed(seed))[:CHECKED_ROWS].to(DEVICE)
+
+
+@contextmanager
+def compiling(calls: Callable[[], list[Call]]) -> Iterator[None]:
+    """While the body runs, other processes fill Triton's cache with the kernels of these calls on meta tensors."""
+    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(_compile, calls, index) for index in range(workers)]  # they start while we count
+        count = len(_launches(calls))
+        jobs += [pool.submit(_compile, calls, index) for index in range(workers, count)]
+        print(f"Compiling {count} kernels", flush=True)
+        yield
+    for error in filter(None, (job.exception() for job in jobs)):
+        print(f"A kernel did not compile ahead of time: {error!r:.300}", flush=True)
+
+
+def _compile(calls: Callable[[], list[Call]], index: int) -> None:
+    if index < len(launches := _launches(calls)):
+        launches[index].compile()._init_handles()  # the launcher goes into the cache too
+
+
+@cache
+def _launches(calls: Callable[[], list[Call]]) -> list[Launch]:
+    gpu = gpu_of(DEVICE)
+    assert gpu is not None
+    found = [launch for call in calls() for launch in variants.launches(call, gpu, token_count(call))]
+    for launch in found:
+        _ = launch.kernel.cache_key  # it depends on which kernels were hashed before, so all processes keep one order
+    distinct = {variants.signature(launch, gpu): launch for launch in found}
+    return sorted(distinct.values(), key=lambda launch: "gemm" not in launch.name)  # the slow ones first
