@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from cases import FORMATS, Problem, plain
 
 import turnout
@@ -55,6 +57,34 @@ def test_two_streams_give_the_same_bits_every_time(problem, tokens):
                 results.append((turnout.moe(*batch, *problem.args[2:], **problem.options), right))
     torch.cuda.synchronize()
     assert all(torch.equal(*pair) for pair in results)
+
+
+@triton.jit
+def hold_multiprocessor(flag):
+    """With 32 warps it leaves no room for a GEMM's block. It gives up after some seconds, and says so in the flag."""
+    waited = 0
+    while (tl.atomic_add(flag, 0) == 0) & (waited < 5000):
+        tl.inline_asm_elementwise("nanosleep.u32 1000000; // $0", "=r", [], tl.int32, False, 1)
+        waited += 1
+    tl.atomic_max(flag + 1, waited // 5000)
+
+
+@pytest.mark.parametrize("tokens", [1, 900])
+def test_the_layer_finishes_while_other_work_holds_multiprocessors(problem, tokens, device):
+    problem.draw(tokens)
+    expected, flag = problem.run(), torch.ones(2, dtype=torch.int32, device=device)
+    held = torch.cuda.get_device_properties(device).multi_processor_count * 3 // 4
+    hold_multiprocessor[(held,)](flag, num_warps=32)  # loading a kernel waits for running ones, so load all first
+    flag.fill_(0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        hold_multiprocessor[(held,)](flag, num_warps=32)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        actual = problem.run()
+        flag[:1].fill_(1)
+    torch.cuda.synchronize()
+    assert flag.tolist() == [1, 0]
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 45])

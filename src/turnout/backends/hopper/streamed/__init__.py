@@ -83,8 +83,8 @@ def forward(layer: Layer) -> None:
         min(local, tokens * top_k) * intermediate // STRIP,
         *(x, x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
         *(matrix_of(gate or up), matrix_of(up), roster, between, factors, tokens, shape),
-        num_warps=8 if few else 2 if packed else 4,
-        maxnreg=168 if packed and not few else 128,
+        num_warps=8 if few else 4,
+        maxnreg=80 if packed else 128,
         launch_pdl=True,
     )
     few = hidden // STRIP <= 2 * gpu.multiprocessors

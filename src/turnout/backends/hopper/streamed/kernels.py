@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ...triton.activations import activate, activate_ungated
 from ..intrinsics import run
-from ..mxfp4 import STRIP
+from ..mxfp4 import STRIP, excess_at, factor_of
 from ..operands import Matrix
 from .products import (
     BLOCK,
@@ -29,7 +29,7 @@ def _load_bias(matrix: Matrix, expert: gl.tensor, output: gl.tensor, mask: gl.te
     at = (
         expert.to(gl.int64) * matrix.bias_expert_stride + (matrix.first + output * matrix.step) * matrix.bias_row_stride
     )
-    return gl.load(matrix.bias + at, mask, 0.0).to(gl.float32)
+    return gl.load(matrix.bias + at, mask, 0.0)
 
 
 @gluon.jit(do_not_specialize=["T", "scale_row_stride", "scale_block_stride"])
@@ -70,10 +70,9 @@ def hopper_streamed_up(
     up_weights = load_weights(up, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
     if LAYER.gated:
         gate_weights = load_weights(gate, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
-    if up.bias is not None:
-        up_bias = _load_bias(up, expert, output, True)
-    if LAYER.gated and gate.bias is not None:
-        gate_bias = _load_bias(gate, expert, output, True)
+    up_terms = _load_row_terms(up, expert, output, LAYER.hidden)
+    if LAYER.gated:
+        gate_terms = _load_row_terms(gate, expert, output, LAYER.hidden)
     row, chose = row_of(entry, token)
     if first_output == 0:
         gl.store(factors + row, _route_weight(roster, expert, token, chose, LAYER.top_k), chose)
@@ -97,17 +96,28 @@ def hopper_streamed_up(
                 gate, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden
             )
 
-    result = add_up(up_sums)
-    if up.bias is not None:
-        result += up_bias
+    result = _project(up_sums, up_terms)
     if LAYER.gated:
-        gate_total = add_up(gate_sums)
-        if gate.bias is not None:
-            gate_total += gate_bias
-        result = activate(gate_total, result, gl.constexpr(LAYER.activation), False)
+        result = activate(_project(gate_sums, gate_terms), result, gl.constexpr(LAYER.activation), False)
     else:
         result = activate_ungated(result, gl.constexpr(LAYER.activation), False)
     gl.store(between + row * LAYER.intermediate + output, result, chose)
+
+
+@gluon.jit
+def _load_row_terms(matrix: Matrix, expert: gl.tensor, output: gl.tensor, INPUTS: gl.constexpr) -> gl.tuple:
+    """Each output's MXFP4 excess and its bias. They are asked for early, and first looked at after the loop."""
+    excess, bias = 0, 0.0
+    if matrix.data.dtype.element_ty.is_int32():
+        excess = gl.load(excess_at(matrix, expert, output, INPUTS))
+    if matrix.bias is not None:
+        bias = _load_bias(matrix, expert, output, True)
+    return excess, bias
+
+
+@gluon.jit
+def _project(sums: gl.tensor, terms: gl.tuple) -> gl.tensor:
+    return add_up(sums) * factor_of(terms[0]) + terms[1].to(gl.float32)
 
 
 @gluon.jit
@@ -146,7 +156,7 @@ def hopper_streamed_down(
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     experts = gl.load(roster.entries)
-    entry, weights = _load_items(down, roster, 0, experts, first_output, LAYER)
+    entry, excess, weights = _load_items(down, roster, 0, experts, first_output, LAYER)
     extra = _extras(down, roster, addend, status, output, token, T, LAYER)
 
     run("griddepcontrol.wait;")
@@ -156,8 +166,8 @@ def hopper_streamed_down(
         row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
         inputs = load_inputs(between + row * LAYER.intermediate, chose, block, LAYER.intermediate)
         row, chose = row_of(per_item(entry, SUMS), along(TOKENS, 2, SUMS))
-        factor = gl.load(factors + row, chose, 0.0)
-        entry, loaded = _load_items(down, roster, first + ITEMS, experts, first_output, LAYER)
+        factor = gl.load(factors + row, chose, 0.0) * factor_of(excess)
+        entry, excess, loaded = _load_items(down, roster, first + ITEMS, experts, first_output, LAYER)
         sums += gl.where(chose, multiply(weights, inputs, STORED_AS) * factor, 0.0)
         weights = loaded
     target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
@@ -177,7 +187,12 @@ def _load_items(
     item = first + item_numbers()
     live = item < experts * BLOCKS
     entry = gl.load(roster.entries + 1 + item // BLOCKS, live, 0)
-    return entry, load_weights(down, expert_of(entry), first_output, item % BLOCKS, live, LAYER.intermediate)
+    excess = 0
+    if down.data.dtype.element_ty.is_int32():
+        SUMS: gl.constexpr = sums_layout(gl.num_warps())
+        output = first_output + along(STRIP, 1, SUMS)
+        excess = gl.load(excess_at(down, expert_of(per_item(entry, SUMS)), output, LAYER.intermediate))
+    return entry, excess, load_weights(down, expert_of(entry), first_output, item % BLOCKS, live, LAYER.intermediate)
 
 
 @gluon.jit
@@ -197,7 +212,7 @@ def _extras(
         for slot in gl.static_range(gl.constexpr(LAYER.top_k)):
             expert = gl.load(roster.bins + token * LAYER.top_k + slot, token < T, LAYER.experts)
             if down.bias is not None:
-                bias = _load_bias(down, expert, output, expert < LAYER.experts)
+                bias = _load_bias(down, expert, output, expert < LAYER.experts).to(gl.float32)
                 if LAYER.weigh_bias:
                     bias *= gl.load(roster.weights + token * LAYER.top_k + slot, expert < LAYER.experts, 0.0)
                 extra += bias

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from ..mxfp4 import GRANULE, STRIP, decode, excess_at, factor_of, strip_scales
+from ..mxfp4 import GRANULE, STRIP, decode, strip_scales
 from ..operands import Matrix
 
 BLOCK = gl.constexpr(128)
@@ -83,7 +83,6 @@ def load_weights(
     Nothing is computed from what is loaded, so a loop can load a turn ahead and not stall. Weights are loaded as
     words, because a loop would carry each smaller value in a register of its own.
     """
-    SUMS: gl.constexpr = sums_layout(gl.num_warps())
     WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [gl.num_warps(), 1, 1], [2, 1, 0])
     PER_WORD: gl.constexpr = 32 // matrix.data.dtype.element_ty.primitive_bitwidth
     expert, row = expert.to(gl.int64), matrix.first + output * matrix.step
@@ -94,9 +93,7 @@ def load_weights(
         words = per_item(start, WORDS) + (along(8, 1, WORDS) * 16 + along(16, 2, WORDS))
         start = strip_scales(matrix, expert, output) + block * 64
         scale_words = per_item(start.to(gl.pointer_type(gl.int32)), WORDS) + along(8, 1, WORDS)
-        excess = excess_at(matrix, per_item(expert, SUMS), output + along(STRIP, 1, SUMS), INPUTS)
         scales = gl.load(scale_words, inside, 0), gl.load(scale_words + 8, second_inside, 0)
-        scales += (gl.load(excess, per_item(live, SUMS), 0),)
     else:
         start = per_item(matrix.data + expert * matrix.expert_stride + block * BLOCK, WORDS)
         start += (row + along(STRIP, 1, WORDS) * matrix.step).to(gl.int64) * matrix.row_stride
@@ -113,7 +110,7 @@ def load_weights(
 
 @gluon.jit
 def multiply(weights: gl.tuple, inputs: gl.tuple, STORED_AS: gl.constexpr) -> gl.tensor:
-    """[items, 16, 8], with the weights' scales applied."""
+    """[items, 16, 8], with the weights' scales applied, except for MXFP4's factor for each output."""
     SUMS: gl.constexpr = sums_layout(gl.num_warps())
     WIDEN: gl.constexpr = _FP8_TO_FP16 if inputs[0].dtype.is_fp16() else _FP8_TO_BF16
     sums = gl.zeros([inputs[0].shape[0], STRIP, TOKENS], gl.float32, SUMS)
@@ -127,9 +124,7 @@ def multiply(weights: gl.tuple, inputs: gl.tuple, STORED_AS: gl.constexpr) -> gl
             values = _split_words(weights[i]).to(STORED_AS, bitcast=True)
         values = gl.convert_layout(values, operand_layout(0, gl.num_warps(), STORED_AS), assert_trivial=True)
         sums = mma_v2(values, inputs[i], sums)
-    if STORED_AS.is_int32():
-        sums *= factor_of(weights[4])
-    elif STORED_AS.is_fp8():
+    if STORED_AS.is_fp8():
         sums *= per_item(weights[2], SUMS)
     return sums
 
