@@ -1,7 +1,7 @@
 """An L2 eviction policy for TMA loads, for which Gluon has no argument.
 
 Weights that are read once should leave L2 first. The intermediate and the per-route outputs then stay there, which
-is worth 2 to 5% from 64 to 1024 tokens. The kernel notes a policy's register in a PTX comment, and a compiler stage
+is worth up to 5% from 64 to 1024 tokens. The kernel notes a policy's register in a PTX comment, and a compiler stage
 moves it into the load that follows. Without that stage the results are the same.
 """
 
