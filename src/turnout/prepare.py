@@ -9,6 +9,7 @@ import torch
 from .device import gpu_of
 from .errors import bad_type
 from .formats.mxfp4 import packed
+from .selection import has_hopper
 from .weights import Experts, Weight
 
 Weights = TypeVar("Weights", bound=Experts | Weight)
@@ -24,8 +25,7 @@ def prepare(experts: Weights) -> Weights:
     Only MXFP4 on Hopper gains, where its sizes are multiples of 64; anything else is returned as it is. The result
     stays at 4 bits, and keeps no reference to the codes and scales that it was made from.
     """
-    gpu = gpu_of(_any_weight(experts).data.device)
-    return pack(experts) if gpu is not None and gpu.capability == 90 else experts
+    return pack(experts) if has_hopper(gpu_of(_any_weight(experts).data.device)) else experts
 
 
 def pack(experts: Any) -> Any:

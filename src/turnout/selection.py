@@ -33,6 +33,10 @@ def candidates(gpu: Gpu | None) -> tuple[str, ...]:
     return BEST_FIRST if gpu.capability == 90 else ("triton",)
 
 
+def has_hopper(gpu: Gpu | None) -> bool:
+    return _absence("hopper", gpu) is None
+
+
 def refusal(name: str, work: Layer | Matmul) -> str | None:
     return _absence(name, work.gpu) or backend(name).decline(work)
 
