@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from cases import CASES, Problem
+from cases import CASES, Case, Problem
 from compiler import GPUS
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -69,3 +69,21 @@ def test_alignment_and_strides_get_scripts_of_their_own(device, kernel_backend, 
     shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
     for problem.x in (x, shifted, x.T.contiguous().T):
         problem.check(problem.run())
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 8])
+@pytest.mark.parametrize(("precision", "terms", "part_bytes"), [("fast", 1, 2), ("high", 2, 4)])
+def test_hopper_scratch_is_little_more_than_the_rows_of_the_routes(top_k, precision, terms, part_bytes):
+    tokens, hidden, intermediate = 4096, 2048, 768
+    case = Case("fp8", "fp8_block", sizes=(16, hidden, intermediate), router=turnout.Router(top_k))
+    problem = Problem(case, META, "hopper", tokens)
+    call = describe(turnout.moe, *problem.args, precision=precision)
+    layer, given = routed_layer(call, result_buffer(call), GPUS[90]), []
+    scripts._flatten([layer], [], given)
+    places = scripts._Places(given)
+    with record() as launches:
+        backend("hopper").forward(layer)
+    for launch in launches:
+        scripts._with_holes(launch.args, places)
+    rows = tokens * top_k * (terms * intermediate + part_bytes * hidden)
+    assert rows <= places.scratch_bytes <= backend("hopper").scratch_bytes(layer) <= 1.25 * rows

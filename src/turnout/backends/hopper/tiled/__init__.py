@@ -90,6 +90,8 @@ def scratch_bytes(layer: Layer) -> int:
         return 2 * values
 
     per_token = row_bytes(hidden) if _quantizes(layer, experts.down) or needs_copy(x, experts.down) else 0
+    if _quantizes(layer, experts.down) and _borrows_out(layer):
+        per_token = 4 * -(-hidden // BLOCK)
     per_route = row_bytes(intermediate) + hidden * _parts_dtype(layer).itemsize + 20  # and the routing and the plan
     routes = len(x) * top_k_of(layer.routing)
     return len(x) * per_token + routes * per_route + counts_bytes(routes, local) + 8 * local + _SPACING
@@ -116,7 +118,15 @@ def _first_input(work: Layer | Matmul, weight: Weight) -> _Input:
     if not _quantizes(work, weight):
         return _Input(*readable(work.x, work.x_scale, weight), 1)
     terms = _terms(work, weight)
-    return _Input(*empty_rows(work.x, terms), terms)
+    codes, scale = empty_rows(work.x, terms)
+    if isinstance(work, Layer) and _borrows_out(work):
+        codes = work.out.view(-1).view(codes.dtype)[: codes.numel()].view(codes.shape)
+    return _Input(codes, scale, terms)
+
+
+def _borrows_out(layer: Layer) -> bool:
+    """With one route a token, the codes of x would be a third of the scratch. `out` is idle until the GEMMs end."""
+    return top_k_of(layer.routing) == 1 and layer.out.is_contiguous() and layer.out.data_ptr() % 16 == 0
 
 
 def _phase(
