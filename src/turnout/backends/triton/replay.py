@@ -60,11 +60,6 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     return script.assemble(results) if results else None  # type: ignore[return-value]
 
 
-def forget() -> None:
-    """For whoever changes a heuristic at run time."""
-    _write.cache_clear()
-
-
 def _flatten(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]) -> None:
     for value in values:
         kind = type(value)

@@ -176,7 +176,7 @@ def look_up(table: tl.tensor, places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _count_bits(words: tl.tensor) -> tl.tensor:
+def count_bits(words: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [words], tl.int32, True, 1)
 
 
@@ -199,7 +199,7 @@ def _number_tile(bins: tl.tensor, E: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     earlier = tl.where(warp == place // 32, (1 << place % 32) - 1, tl.where(warp < place // 32, -1, 0))
     equals = look_up(words, (bins[None, :] // 32 * WARPS + warp) * 32 + bins[None, :] % 32)
     members = look_up(words, (expert // 32 * WARPS + warp) * 32 + expert % 32)
-    return tl.sum(_count_bits(equals & earlier), 0), tl.sum(_count_bits(members), 0)
+    return tl.sum(count_bits(equals & earlier), 0), tl.sum(count_bits(members), 0)
 
 
 @triton.jit

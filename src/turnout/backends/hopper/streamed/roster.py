@@ -15,7 +15,7 @@ from ....weights import Experts
 from ...triton.launch import launch
 from ...triton.pdl import release_next
 from ...triton.routing import Gate, address, gate_of, padded, power_of_two, route_tokens
-from ...triton.sorting import Source, bins_of, job_for
+from ...triton.sorting import Source, bins_of, count_bits, job_for
 from ..inputs import contiguous
 
 MOST_ROUTES = 64  # with tokens and slots padded to powers of two
@@ -35,7 +35,7 @@ def expert_of(entry: tl.tensor) -> tl.tensor:
 @triton.jit
 def row_of(entry: tl.tensor, token: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The token's intermediate row for this expert, and whether it has one."""
-    earlier = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [entry & (1 << token) - 1], tl.int32, True, 1)
+    earlier = count_bits(entry & (1 << token) - 1)
     return (entry >> 8 & 255) + earlier, (entry >> token & 1) != 0
 
 
@@ -73,7 +73,7 @@ def hopper_roster(
     same = bins[:, None] == bins[None, :]
     first = (bins < SIZES.local) & (tl.min(tl.where(same, place[None, :], ROUTES), 1) == place)
     tokens = tl.where(first, tl.reduce(tl.where(same, 1 << place[None, :] // padded(K), 0), 1, _either), 0)
-    rows = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [tokens], tl.int32, True, 1)
+    rows = count_bits(tokens)
     sums = tl.cumsum(rows << 8 | first.to(tl.int32), 0)  # of rows and of experts, in one scan
     listed = sums & 255
     entry = tl.where(first, bins << 16 | (sums >> 8) - rows << 8 | tokens, 0)

@@ -30,7 +30,6 @@ class Tiling:
     widths: tuple[int, ...]  # a tile takes the first that holds its rows; each is one or two powers of two
     step: int  # inputs in a stage of the ring
     stages: int
-    band: int = 16  # row tiles that run side by side, so that blocks share both weights and rows through L2
     run: int = 64  # tokens that leave the registers at a time, through shared memory
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
 

@@ -14,6 +14,7 @@ from .mailbox import await_signal, post, signal
 from .records import CHUNK, HALF, Mailbox, Phase, Routes, Tile, column_tiles, count
 
 WINDOW = gl.constexpr(128)  # experts looked at in one go
+BAND = gl.constexpr(16)  # row tiles that run side by side, so that blocks share both weights and rows through L2
 FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
 
 
@@ -29,7 +30,7 @@ def schedule(mail: Mailbox, phases: gl.tuple, work: Routes, TILING: gl.constexpr
     for P in gl.static_range(count(phases.type)):
         end = begin + row_tiles * column_tiles(phases[P])
         while ticket < end:
-            tile = _locate(work, ticket - begin, phases[P], P, CHUNKS, TILING.band)
+            tile = _locate(work, ticket - begin, phases[P], P, CHUNKS)
             post(mail, turn, tile)
             _describe(mail, turn, tile, phases[P], work, CHUNKS)
             _retire(mail, turn - 1, work, owed)
@@ -89,9 +90,7 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _locate(
-    work: Routes, item: gl.tensor, phase: Phase, P: gl.constexpr, CHUNKS: gl.constexpr, BAND: gl.constexpr
-) -> Tile:
+def _locate(work: Routes, item: gl.tensor, phase: Phase, P: gl.constexpr, CHUNKS: gl.constexpr) -> Tile:
     """An expert's rows are cut into tiles of nearly equal width, since a narrow tile loads as many weights."""
     columns = column_tiles(phase)
     expert, before, first_row, rows = _find_expert(work, item // columns, CHUNKS)
