@@ -7,29 +7,20 @@ With TURNS, only one case in that many is compiled.
 
 import sys
 
-import torch
 from cases import CASES
 from compile_survey import META, enlarged
 from compiler import GPUS, faults
 from gradients import KERNEL_CASES, Training
 
-from turnout import training
 from turnout.backends.triton.launch import record
-from turnout.calls import LayerCall
-from turnout.routing import Gating
 from turnout.variants import signature
 
-KERNELS = ("transposed_gemm", "weight_gradient_gemm", "activate_routes", "route_backward")
+KERNELS = ("transposed_gemm", "weight_gradient_gemm", "activate_routes", "route_backward", "split_values")
 
 
 def step_launches(case, rank, gpu, tokens):
-    problem = Training(case, META, tokens=tokens, rank=rank)
-    given, wanted, kept = problem.tensors.get, list(problem.leaves.values()), []
-    gating = Gating(problem.logits, problem.router, *map(given, Gating._fields[2:]))
-    options = None, None, "fast", False, None, None, None
-    call = LayerCall(problem.x, given("x_scale"), gating, problem.experts, given("shared_scale"), *options)
-    with torch.no_grad(), record() as found:
-        training.gradients(call, wanted, training.layer(call, gpu, kept), kept, gpu)
+    with record() as found:
+        Training(case, META, tokens=tokens, rank=rank).rehearse(gpu)
     return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS}
 
 

@@ -5,8 +5,10 @@ from dataclasses import replace
 import torch
 from cases import Problem
 
-from turnout import Lora, reference, testing
+from turnout import Lora, reference, testing, training
+from turnout.calls import LayerCall, inputs
 from turnout.prepare import pack
+from turnout.routing import Gating
 from turnout.weights import projections
 
 LIMIT = 0.02
@@ -84,6 +86,16 @@ class Training(Problem):
     def step(self, **options):
         leaves = self.leaves
         return gradients(self.run(**options), leaves)
+
+    def rehearse(self, gpu):
+        """A step on meta tensors, for a GPU that need not be there."""
+        given, leaves, kept = self.tensors.get, set(self.leaves.values()), []
+        gating = Gating(self.logits, self.router, *map(given, Gating._fields[2:]))
+        options = None, None, self.case.options.get("precision", "fast"), False, None, None, None
+        call = LayerCall(self.x, given("x_scale"), gating, self.experts, given("shared_scale"), *options)
+        wanted = [each for each in inputs(call) if each in leaves]  # preparing may have copied a bias
+        with torch.no_grad():
+            training.gradients(call, wanted, training.layer(call, gpu, kept), kept, gpu)
 
     def check_step(self, run=None):
         leaves = self.leaves

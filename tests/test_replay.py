@@ -1,15 +1,17 @@
 """Scripts stand in for a backend's Python on a GPU, so they must launch exactly what it would."""
 
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 from cases import CASES, Case, Problem
 from compiler import GPUS
+from gradients import Training
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import turnout
-from turnout.backends.triton.launch import record
+from turnout.backends.triton.launch import Launch, is_recording, record
 from turnout.calls import result_buffer
 from turnout.dispatch import routed_layer
 from turnout.rehearsal import describe, resized
@@ -48,6 +50,29 @@ def test_backends_only_allocate_view_and_launch(name):
                     assert launches and not operations.seen, case
                     ran += 1
     assert ran > len(CASES)
+
+
+@pytest.mark.parametrize("rank", [0, 5])
+@pytest.mark.parametrize("case", [case for case in CASES if not (case.prepared and case.declined_by)], ids=str)
+def test_the_stretches_of_a_training_step_make_scripts(case, rank, monkeypatch):
+    launched = []
+
+    def write_a_script(function, *args):
+        if is_recording():
+            return function(*args)
+        key, tensors = [], []
+        scripts._flatten(args, key, tensors)
+        script = scripts._write.__wrapped__(function, 0, tuple(key), (0,) * len(tensors))
+        with record() as launches, Operations() as operations:
+            result = function(*args)
+        assert not operations.seen and len(script.launches) == len(launches), function
+        launched.extend(launch.name for launch in launches)
+        return result
+
+    monkeypatch.setattr(backend("triton"), "replay", write_a_script)
+    monkeypatch.setattr(Launch, "compile", lambda _: SimpleNamespace(run=print, function=0, packed_metadata=0))
+    Training(case, META, rank=rank).rehearse(GPUS[90])
+    assert "activate_routes" in launched
 
 
 @pytest.mark.gpu

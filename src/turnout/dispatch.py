@@ -14,6 +14,7 @@ from .errors import bad_value
 from .routing import Gating, Routing
 from .schedule import Plan
 from .selection import backend, choose, sorter
+from .weights import Experts
 
 # Chunks start at multiples of this, so that their tensors are aligned as the whole ones are and need the same kernels.
 CHUNK_STEP = 16
@@ -77,12 +78,15 @@ def with_shared(routed: Layer, scale: torch.Tensor | None, device: torch.device)
     """
     experts, tokens = routed.experts, routed.x.shape[0]
     assert experts.shared is not None
-    dtype = torch.bfloat16 if experts.rounding == "deepseek_v4" else torch.float32
-    addend = torch.empty(routed.out.shape, dtype=dtype, device=device)
+    addend = torch.empty(routed.out.shape, dtype=addend_dtype(experts), device=device)
     ids = torch.empty(tokens, 1, dtype=torch.int32, device=device)
     weights = torch.empty(tokens, 1, dtype=torch.float32, device=device) if scale is None else scale[:, None]
     shared = routed._replace(routing=Routing(ids, weights), experts=experts.shared, out=addend, status=None)
     return shared, routed._replace(addend=addend)
+
+
+def addend_dtype(experts: Experts) -> torch.dtype:
+    return torch.bfloat16 if experts.rounding == "deepseek_v4" else torch.float32
 
 
 def shared_backend(call: LayerCall) -> str | None:

@@ -64,10 +64,24 @@ def _with_outputs(op: Any, call: Any) -> torch.Tensor:
     return result if call.out is None else call.out.copy_(result)
 
 
-def _apply(op: Any, call: Any) -> list[torch.Tensor]:
+class _Op(NamedTuple):
+    registered: Any
+    run: Any  # the same without the dispatcher, which would cost more host time than the launches do
+
+
+def _apply(op: _Op, call: Any) -> list[torch.Tensor]:
     leaves = _Leaves([], [], [], [])
     _flatten(call, leaves)
-    return op(leaves.tensors, leaves.ints, leaves.floats, " ".join(leaves.words))
+    scalars = leaves.ints, leaves.floats, " ".join(leaves.words)
+    if _is_traced(leaves.tensors):
+        return op.registered(leaves.tensors, *scalars)
+    return _Eager.apply(op.run, scalars, *leaves.tensors)
+
+
+def _is_traced(tensors: list[torch.Tensor]) -> bool:
+    if torch.compiler.is_compiling() or tensors[0].is_meta or torch._C._len_torch_dispatch_stack():
+        return True
+    return any([type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors])
 
 
 class _Leaves(NamedTuple):
@@ -123,15 +137,17 @@ def _unflatten(tensors: list[torch.Tensor], ints: list[int], floats: list[float]
     return read()
 
 
-def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[Any], list[torch.Tensor]]) -> Any:
-    @torch.library.custom_op(f"{_NAMESPACE}::{name}", mutates_args=())
-    def op(tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str) -> list[torch.Tensor]:
+def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[Any], list[torch.Tensor]]) -> _Op:
+    def on_leaves(
+        tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str
+    ) -> list[torch.Tensor]:
         with torch.cuda.device_of(tensors[0]):
             return run(_unflatten(tensors, ints, floats, nesting), gpu_of(tensors[0].device))
 
+    op = torch.library.custom_op(f"{_NAMESPACE}::{name}", on_leaves, mutates_args=())
     op.register_fake(lambda *leaves: fake(_unflatten(*leaves)))
     op.register_autograd(_backward, setup_context=_save)
-    return op
+    return _Op(op, on_leaves)
 
 
 def _run_with_status(run: Callable[..., torch.Tensor]) -> Callable[..., list[torch.Tensor]]:
@@ -172,8 +188,7 @@ def _fake_plan(call: PlanCall) -> list[torch.Tensor]:
     return [ids.new_empty(shape, dtype=torch.int32) for shape in ((call.num_experts + 1,), (ids.numel(),), ids.shape)]
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::gradients", mutates_args=())
-def _gradients_op(
+def _gradients(
     tensors: list[torch.Tensor],
     ints: list[int],
     floats: list[float],
@@ -187,6 +202,9 @@ def _gradients_op(
     call, leaves = _unflatten(tensors, ints, floats, nesting), [tensors[index] for index in wanted]
     with torch.cuda.device_of(upstream), torch.autocast(upstream.device.type, enabled=False):
         return training.gradients(call, leaves, upstream, kept, gpu_of(upstream.device))
+
+
+_gradients_op = torch.library.custom_op(f"{_NAMESPACE}::gradients", _gradients, mutates_args=())
 
 
 @_gradients_op.register_fake
@@ -205,11 +223,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 def _backward(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
     saved, found = list(ctx.saved_tensors), {}
-    if upstream[ctx.result] is not None:
-        results = _gradients_op(saved[: ctx.count], *ctx.scalars, ctx.wanted, upstream[ctx.result], saved[ctx.count :])
+    if (of_result := upstream[ctx.result]) is not None:
+        # The op has no derivative of its own, and says so if a second one is asked for.
+        run = _gradients_op if torch.is_grad_enabled() or _is_traced([of_result, *saved]) else _gradients
+        results = run(saved[: ctx.count], *ctx.scalars, ctx.wanted, of_result, saved[ctx.count :])
         found = dict(zip(ctx.wanted, results, strict=True))
     # An empty list passes for a list of tensors.
     return [found.get(index) for index in range(ctx.count)], *(None if each else [] for each in ctx.scalars)
+
+
+class _Eager(torch.autograd.Function):
+    """An op's node in autograd's graph, for when nothing traces it."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, scalars: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        output = run(tensors, *scalars)
+        _save(ctx, (tensors, *scalars), output)
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *_backward(ctx, list(upstream))[0]
 
 
 _layer_op = _define("layer", _run_with_status(training.layer), _fake_result)

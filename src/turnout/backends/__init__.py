@@ -60,6 +60,7 @@ class Activating(NamedTuple):
     activation: Activation
     weights: torch.Tensor | None  # contiguous [T, K], multiplies `out`
     out: torch.Tensor  # contiguous
+    round_to_bf16: bool = False  # the gate and up first, as DeepSeek-V4 does
 
 
 class ActivationGradients(NamedTuple):
@@ -101,7 +102,13 @@ class Steps(Protocol):
         """The gradient of a route's weight is 0 if it has no expert here."""
 
     def combine(self, parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
-        """Writes `layer.out` from the down projection's rows. `plan.rows` says where in `parts` they are."""
+        """Writes `layer.out` from the down projection's rows."""
+
+    def sum_by_token(self, parts: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
+        """Writes each token's sum over its routes, in slot order."""
+
+    def split(self, exact: torch.Tensor, rounded: torch.Tensor, rest: torch.Tensor) -> None:
+        """Writes fp32 values rounded, and what the rounding left. All three are contiguous."""
 
     def route_gradient(
         self, gating: Gating, upstream: torch.Tensor, out: torch.Tensor, scale_out: torch.Tensor | None

@@ -36,7 +36,13 @@ def _like(tensor: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
             f"A {tensor.dtype} tensor of shape {list(tensor.shape)} requires a gradient, but FP8 codes and their "
             "scales have none: detach them, or call requires_grad_(False) on them"
         )
-    gradient = gradient.view(tensor.shape)
-    if gradient.dtype == tensor.dtype and gradient.stride() == torch.empty_like(tensor, device="meta").stride():
+    if gradient.shape != tensor.shape:
+        gradient = gradient.view(tensor.shape)
+    if gradient.dtype == tensor.dtype and gradient.stride() == tensor.stride() and _is_dense(tensor):
         return gradient
     return torch.empty_like(tensor).copy_(gradient)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """If so, `empty_like` keeps its strides."""
+    return tensor.is_contiguous() or (tensor.ndim > 1 and tensor.mT.is_contiguous())

@@ -6,29 +6,48 @@ from .. import dispatch
 from ..calls import MatmulCall, PlanCall
 from ..device import Gpu
 from ..schedule import ELSEWHERE, Plan
-from .products import Gradients, Projection, Routes, working_dtype, working_input
+from .products import (
+    Gradients,
+    Place,
+    Projection,
+    Routes,
+    held,
+    note_bias_gradient,
+    note_gradients,
+    side_of,
+    wanted_of,
+    working_dtype,
+    working_input,
+)
 
 
 def grouped_mm(call: MatmulCall, gpu: Gpu | None) -> torch.Tensor:
     out = dispatch.grouped_mm(call, gpu)
     if call.weight.lora is not None and len(out) > 0:
-        projection = Projection(call.weight, _routes(call, gpu), working_dtype(call))
-        projection.expand_into(out, _weighted(projection.shrink(working_input(call)), call))
+        projection, replay = _projection(call, gpu), Place(call.backend, gpu).replay
+        low = replay(Projection.shrink, projection, working_input(call))
+        replay(Projection.expand_into, projection, out, _weighted(low, call))
     return out
 
 
 def matmul_gradients(call: MatmulCall, upstream: torch.Tensor, found: Gradients, gpu: Gpu | None) -> None:
-    x, routes = working_input(call), _routes(call, gpu)
-    projection = Projection(call.weight, routes, x.dtype)
+    x, projection, replay = working_input(call), _projection(call, gpu), Place(call.backend, gpu).replay
+    routes, low = projection.routes, None
     if call.route_weights in found:
-        found[call.route_weights] = routes.held(projection(x, torch.float32).mul_(upstream).sum(1))
+        result, low = replay(Projection.forward, projection, x, torch.float32)
+        found[call.route_weights] = held(result.mul_(upstream).sum(1), routes.plan)
+        del result
     elif call.weight.lora is not None:
-        projection.low = projection.shrink(x)
-    terms = projection.terms(_weighted(upstream, call).to(x.dtype).contiguous())
+        low = replay(Projection.shrink, projection, x)
+    upstream = _weighted(upstream, call).to(x.dtype).contiguous()
+    of_low = replay(Projection.low_gradient, projection, upstream)
     if x in found:
-        parts = routes.input_gradient(*terms)
-        found[x] = parts if len(parts) == len(x) else parts.unflatten(0, (len(x), -1)).sum(1)
-    projection.find_gradients(x, terms, found)
+        parts = replay(Routes.input_gradient, routes, *projection.terms(upstream, of_low))
+        found[x] = parts if len(parts) == len(x) else replay(Routes.sum_by_token, routes, parts)
+        del parts
+    gradients = replay(Projection.gradients, projection, wanted_of(call.weight, found), x, low, upstream, of_low)
+    note_gradients(call.weight, gradients, found)
+    note_bias_gradient(call.weight, routes, upstream, found)
 
 
 def _weighted(rows: torch.Tensor, call: MatmulCall) -> torch.Tensor:
@@ -37,7 +56,7 @@ def _weighted(rows: torch.Tensor, call: MatmulCall) -> torch.Tensor:
     return torch.mul(rows, call.route_weights.reshape(-1, 1), out=rows.new_empty(rows.shape))
 
 
-def _routes(call: MatmulCall, gpu: Gpu | None) -> Routes:
+def _projection(call: MatmulCall, gpu: Gpu | None) -> Projection:
     plan = call.routes
     if isinstance(plan, torch.Tensor):
         plan = dispatch.plan(PlanCall(plan, call.weight.shape[0], None, call.backend), gpu)
@@ -46,4 +65,4 @@ def _routes(call: MatmulCall, gpu: Gpu | None) -> Routes:
         offsets = torch.nn.functional.pad(call.ends.clamp(0, len(call.x)), (1, 0))
         rows = torch.arange(len(call.x), dtype=torch.int32, device=call.x.device)
         plan = Plan(offsets, rows, rows.where(rows < offsets[-1], ELSEWHERE)[:, None])
-    return Routes(plan, call.backend, gpu)
+    return Projection(call.weight, side_of(call.weight, working_dtype(call)), Routes(plan, Place(call.backend, gpu)))

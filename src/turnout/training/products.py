@@ -1,13 +1,17 @@
-"""One projection, forwards and backwards, on rows in route order."""
+"""One projection, forwards and backwards, on rows in route order.
 
+`Routes` and `Projection` only allocate, view and launch, so that a whole stretch of their steps can be replayed.
+"""
+
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 
 from .. import dispatch
-from ..backends import Term
+from ..backends import Steps, Term
 from ..backends.torch.matmul import input_values
 from ..calls import LayerCall, MatmulCall
 from ..device import Gpu
@@ -15,18 +19,26 @@ from ..schedule import Plan
 from ..selection import sorter
 from ..weights import Lora, Weight
 
+Result = TypeVar("Result")
+
 # Its keys are the tensors whose gradients are wanted, and which hash by identity.
 Gradients = dict[torch.Tensor | None, torch.Tensor | None]
 
 
-def run_step(backend: str | None, gpu: Gpu | None, name: str, *args: Any) -> None:
-    """Runs one of `backends.Steps`. The Hopper backend has none of its own."""
-    kernels = sorter(backend, gpu)
-    step = getattr(import_module(".steps", kernels.__name__), name)
-    if hasattr(kernels, "replay"):
-        kernels.replay(step, *args)
-    else:
-        step(*args)
+class Place(NamedTuple):
+    """Where steps run."""
+
+    backend: str | None
+    gpu: Gpu | None
+
+    @property
+    def steps(self) -> Steps:
+        """The Hopper backend has none of its own."""
+        return import_module(".steps", sorter(*self).__name__)  # type: ignore[return-value]
+
+    def replay(self, function: Callable[..., Result], *args: Any) -> Result:
+        kernels = sorter(*self)
+        return kernels.replay(function, *args) if hasattr(kernels, "replay") else function(*args)
 
 
 def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
@@ -46,28 +58,39 @@ def padded_rank(lora: Lora) -> int:
     return -(-lora.a.shape[1] // 16) * 16
 
 
+class Side(NamedTuple):
+    """LoRA's factors as the products take them: in the rows' dtype, with the scale in `b`, and padded."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+
+
+def side_of(weight: Weight, dtype: torch.dtype) -> Side | None:
+    if (lora := weight.lora) is None:
+        return None
+    a, b = lora.a.to(dtype), torch.mul(lora.b, lora.scale, out=torch.empty_like(lora.b, dtype=dtype))
+    if padding := padded_rank(lora) - a.shape[1]:
+        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+    return Side(a, b)
+
+
 class Routes(NamedTuple):
     """A plan, and the products over it. Each gives zeros for a route that has no expert here."""
 
     plan: Plan
-    backend: str | None
-    gpu: Gpu | None
-
-    def run(self, name: str, *args: Any) -> None:
-        run_step(self.backend, self.gpu, name, *args)
-
-    def held(self, values: torch.Tensor) -> torch.Tensor:
-        """A value for each route, with 0 where its expert is not here."""
-        return values.reshape(self.plan.rows.shape).where(self.plan.rows >= 0, 0)
+    place: Place
 
     def grouped_mm(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
-        call = MatmulCall(x, None, weight, self.plan, None, None, None, dtype, precision, None, self.backend)
-        return dispatch.grouped_mm(call, self.gpu)
+        call = MatmulCall(x, None, weight, self.plan, None, None, None, dtype, precision, None, self.place.backend)
+        return dispatch.grouped_mm(call, self.place.gpu)
 
     def multiply(self, *terms: Term, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = terms[0].rows.new_empty(self.plan.rows.numel(), terms[0].weight.shape[2], dtype=dtype)
-        self.run("multiply", terms, self.plan, out, False, self.gpu)
+        self.place.steps.multiply(terms, self.plan, out, False, self.place.gpu)
         return out
+
+    def multiply_into(self, out: torch.Tensor, *terms: Term) -> None:
+        self.place.steps.multiply(terms, self.plan, out, True, self.place.gpu)
 
     def input_gradient(self, *terms: Term) -> torch.Tensor:
         """A row for each route."""
@@ -75,65 +98,105 @@ class Routes(NamedTuple):
         if len(terms) > 1 or weight.format != "dense":
             return self.multiply(*terms)
         # Asking for the Hopper backend binds only the products that the forward pass has.
-        routes = self._replace(backend=None) if self.backend == "hopper" else self
+        routes = Routes(self.plan, Place(None, self.place.gpu)) if self.place.backend == "hopper" else self
         return routes.grouped_mm(rows, Weight(weight.data.mT), rows.dtype, "fast")
+
+    def sum_by_token(self, parts: torch.Tensor) -> torch.Tensor:
+        out = parts.new_empty(len(self.plan.rows), parts.shape[1])
+        self.place.steps.sum_by_token(parts, self.plan, out, self.place.gpu)
+        return out
 
     def sum_outer_products(
         self, left: torch.Tensor, right: torch.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         out = torch.empty_like(like, dtype=dtype)
-        self.run("sum_outer_products", left, right, self.plan, out, self.gpu)
+        self.place.steps.sum_outer_products(left, right, self.plan, out, self.place.gpu)
         return out
 
 
-class Projection:
-    """A weight with its bias and its LoRA, for rows of one dtype."""
+def held(values: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """A value for each route, with 0 where its expert is not here."""
+    return values.reshape(plan.rows.shape).where(plan.rows >= 0, 0)
 
-    low: torch.Tensor  # the input times LoRA's `a`, once it has been worked out or restored
 
-    def __init__(self, weight: Weight, routes: Routes, dtype: torch.dtype) -> None:
-        self.weight, self.routes, self.lora = weight, routes, weight.lora
-        if self.lora is not None:
-            self.a, self.b = self.lora.a.to(dtype), (self.lora.b * self.lora.scale).to(dtype)
-            if padding := padded_rank(self.lora) - self.a.shape[1]:
-                self.a, self.b = F.pad(self.a, (0, 0, 0, padding)), F.pad(self.b, (0, padding))
+class Matrices(NamedTuple):
+    """Something for each of a projection's matrices: whether its gradient is wanted, or that gradient."""
 
-    def __call__(self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
+    data: Any
+    a: Any
+    b: Any
+
+
+def wanted_of(weight: Weight, found: Gradients) -> Matrices:
+    data, lora = weight.format == "dense" and weight.data in found, weight.lora
+    return Matrices(data, False, False) if lora is None else Matrices(data, lora.a in found, lora.b in found)
+
+
+def note_gradients(weight: Weight, gradients: Matrices, found: Gradients) -> None:
+    """Undoes `side_of`."""
+    if gradients.data is not None:
+        found[weight.data] = gradients.data
+    if (lora := weight.lora) is not None and gradients.a is not None:
+        found[lora.a] = gradients.a[:, : lora.a.shape[1]]
+    if lora is not None and gradients.b is not None:
+        found[lora.b] = gradients.b[..., : lora.b.shape[2]] * lora.scale
+
+
+def note_bias_gradient(
+    weight: Weight, routes: Routes, upstream: torch.Tensor, found: Gradients, weights: torch.Tensor | None = None
+) -> None:
+    """`weights` [T, K] are those that multiplied the result."""
+    if weight.bias is not None and weight.bias in found:
+        column = upstream.new_ones(len(upstream), 1) if weights is None else weights.view(-1, 1).to(upstream.dtype)
+        like = weight.bias[..., None]
+        found[weight.bias] = routes.place.replay(Routes.sum_outer_products, routes, upstream, column, like)[..., 0]
+
+
+class Projection(NamedTuple):
+    """A weight with its bias and its LoRA. `low` stands for the input times LoRA's `a`, and is None without LoRA."""
+
+    weight: Weight
+    side: Side | None
+    routes: Routes
+
+    def forward(
+        self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high"
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The result, and `low`."""
         out = self.routes.grouped_mm(x, self.weight, dtype, precision)
-        if self.lora is not None and dtype == x.dtype:
-            self.low = self.shrink(x)
-            self.expand_into(out, self.low)
-        elif self.lora is not None:  # a wider result is wanted, so the narrow rows go on with their rounding error
+        if self.side is None:
+            return out, None
+        if dtype == x.dtype:
+            lows: tuple[torch.Tensor, ...] = (self.shrink(x),)
+        else:  # a wider result is wanted, so the narrow rows go on with their rounding error
             exact = self.shrink(x, torch.float32)
-            self.low = exact.to(x.dtype)
-            self.expand_into(out, self.low, (exact - self.low).to(x.dtype))
-        return out
+            lows = x.new_empty(exact.shape), x.new_empty(exact.shape)
+            self.routes.place.steps.split(exact, *lows)
+        self.expand_into(out, *lows)
+        return out, lows[0]
 
     def shrink(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self.routes.multiply(Term(x, Weight(self.a.mT)), dtype=dtype)
+        assert self.side is not None
+        return self.routes.multiply(Term(x, Weight(self.side.a.mT)), dtype=dtype)
 
     def expand_into(self, out: torch.Tensor, *lows: torch.Tensor) -> None:
-        terms = tuple(Term(low, Weight(self.b.mT)) for low in lows)
-        self.routes.run("multiply", terms, self.routes.plan, out, True, self.routes.gpu)
+        assert self.side is not None
+        self.routes.multiply_into(out, *(Term(low, Weight(self.side.b.mT)) for low in lows))
 
-    def terms(self, upstream: torch.Tensor) -> tuple[Term, ...]:
+    def low_gradient(self, upstream: torch.Tensor) -> torch.Tensor | None:
+        return None if self.side is None else self.routes.multiply(Term(upstream, Weight(self.side.b)))
+
+    def terms(self, upstream: torch.Tensor, of_low: torch.Tensor | None) -> tuple[Term, ...]:
         """What adds up to the input's gradient: the weight's term, and LoRA's if there is one."""
-        if self.lora is None:
+        if self.side is None or of_low is None:
             return (Term(upstream, self.weight),)
-        return Term(upstream, self.weight), Term(self.routes.multiply(Term(upstream, Weight(self.b))), Weight(self.a))
+        return Term(upstream, self.weight), Term(of_low, Weight(self.side.a))
 
-    def find_gradients(
-        self, x: torch.Tensor, terms: tuple[Term, ...], found: Gradients, weights: torch.Tensor | None = None
-    ) -> None:
-        """Those of the parameters. If `weights` [T, K] multiplied the result, they must be in `x` already."""
-        weight, lora, upstream, outer = self.weight, self.lora, terms[0].rows, self.routes.sum_outer_products
-        if weight.data in found and weight.format == "dense":
-            found[weight.data] = outer(upstream, x, weight.data)
-        if weight.bias is not None and weight.bias in found:
-            column = x.new_ones(len(x), 1) if weights is None else weights.reshape(-1, 1).to(x.dtype)
-            found[weight.bias] = outer(upstream, column, weight.bias[..., None])[..., 0]
-        if lora is not None and lora.a in found:
-            found[lora.a] = outer(terms[1].rows, x, self.a, lora.a.dtype)[:, : lora.a.shape[1]]
-        if lora is not None and lora.b in found:
-            low = self.low if weights is None else (self.low * weights.view(-1, 1)).to(x.dtype)
-            found[lora.b] = outer(upstream, low, self.b, lora.b.dtype)[..., : lora.b.shape[2]] * lora.scale
+    def gradients(self, wanted: Matrices, x: torch.Tensor, low: Any, upstream: torch.Tensor, of_low: Any) -> Matrices:
+        """If route weights multiplied the result, they must be in `x` and `low` already."""
+        outer, lora, side = self.routes.sum_outer_products, self.weight.lora, self.side
+        return Matrices(
+            outer(upstream, x, self.weight.data) if wanted.data else None,
+            outer(of_low, x, side.a, lora.a.dtype) if lora and side and wanted.a else None,
+            outer(upstream, low, side.b, lora.b.dtype) if lora and side and wanted.b else None,
+        )

@@ -5,7 +5,7 @@ import torch
 from .. import dispatch
 from ..calls import RouteCall
 from ..device import Gpu
-from .products import Gradients, run_step
+from .products import Gradients, Place
 
 
 def route_gradients(
@@ -16,7 +16,8 @@ def route_gradients(
     logits, scale = gating.logits, gating.expert_scale
     out = logits.new_empty(logits.shape)
     shares = logits.new_empty(logits.shape, dtype=torch.float32) if scale in found else None
-    run_step(call.backend, gpu, "route_gradient", gating, upstream.float().contiguous(), out, shares)
+    place = Place(call.backend, gpu)
+    place.replay(place.steps.route_gradient, gating, upstream.float().contiguous(), out, shares)
     found[logits] = out
     if shares is not None:
         found[scale] = shares.sum(0)

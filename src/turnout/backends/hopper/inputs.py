@@ -38,6 +38,11 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return inner == 1 and tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 16 == 0 for stride in outer)
 
 
+def is_input_major(weight: Weight) -> bool:
+    """wgmma can transpose only 16-bit values."""
+    return weight.format == "dense" and is_aligned(weight.data.mT)
+
+
 def wanted_dtype(x: torch.Tensor, weight: Weight) -> torch.dtype:
     """Only FP8 weights multiply FP8 rows as they are."""
     if x.dtype != FP8 or weight.format == "fp8_block":

@@ -6,7 +6,7 @@ from ...formats.fp8_block import BLOCK
 from ...routing import top_k_of
 from ...weights import Rows, gate_and_up
 from .. import Layer, Matmul
-from .inputs import is_aligned
+from .inputs import is_aligned, is_input_major
 
 _MOST_VALUES = 2**34  # of a GEMM's inputs: at two bytes each, what the tiled kernel's offsets reach
 
@@ -30,7 +30,7 @@ def decline(work: Layer | Matmul) -> str | None:
     if rows * inputs > _MOST_VALUES or work.x.numel() > _MOST_VALUES:
         return "it takes at most 2^34 input values for each GEMM; max_scratch_bytes cuts a batch into chunks"
     for matrix, first, step in matrices:
-        if not is_aligned(matrix.data):
+        if not (is_aligned(matrix.data) or (isinstance(work, Matmul) and is_input_major(matrix))):
             return f"it needs weights with contiguous inputs and rows aligned to 16, not strides {matrix.data.stride()}"
         if matrix.block not in (None, BLOCK):
             return f"it needs FP8 blocks of {BLOCK}, not {matrix.block}"

@@ -29,7 +29,8 @@ def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out:
 
 
 def activate(work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
-    gate, up = None if work.gate is None else work.gate.float(), work.up.float()
+    dtype = torch.bfloat16 if work.round_to_bf16 else torch.float32
+    gate, up = None if work.gate is None else work.gate.to(dtype).float(), work.up.to(dtype).float()
     weights = 1.0 if work.weights is None else work.weights.view(-1, 1)
     value = activations.activate(gate, up, work.activation)
     work.out.copy_(value * weights)
@@ -44,11 +45,18 @@ def activate(work: Activating, gradients: ActivationGradients | None, plan: Plan
 
 
 def combine(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
-    rows = plan.rows.view(-1, 1)
-    results = parts[rows[:, 0].clamp(min=0)].float()
+    results = parts.float()
     if layer.experts.weight_on == "output":
-        results *= routing.weights.reshape(-1, 1)
-    add_up(results.where(rows >= 0, 0), plan, routing, layer)
+        results = results * routing.weights.reshape(-1, 1)
+    add_up(results.where(plan.rows.view(-1, 1) >= 0, 0), plan, routing, layer)
+
+
+def sum_by_token(parts: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
+    out.copy_(parts.unflatten(0, plan.rows.shape).float().where(plan.rows[..., None] >= 0, 0).sum(1))
+
+
+def split(exact: torch.Tensor, rounded: torch.Tensor, rest: torch.Tensor) -> None:
+    rest.copy_(exact - rounded.copy_(exact))
 
 
 def route_gradient(gating: Gating, upstream: torch.Tensor, out: torch.Tensor, scale_out: torch.Tensor | None) -> None:

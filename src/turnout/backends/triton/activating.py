@@ -22,6 +22,7 @@ def activate_routes(
     size: tl.tensor,
     BACKWARD: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    DTYPE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -32,18 +33,18 @@ def activate_routes(
     gates, ups, out = work
     route = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = tl.load(sorted_rows + route, route < rows, -1) >= 0
-    weight = 1.0 if weights is None else tl.load(weights + route, live, 0.0)
+    weight = 1.0 if weights is None else tl.load(weights + route, live, 0.0).to(tl.float32)
     products = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, size, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         inside, at = live & (column < size), route * strides[0] + column * strides[1]
-        up = tl.load(ups + at, inside, 0.0).to(tl.float32)
+        up = tl.load(ups + at, inside, 0.0).to(DTYPE).to(tl.float32)
         if BACKWARD:
             upstream = tl.load(gradients.out + route * size + column, inside, 0.0).to(tl.float32)
         if gates is None:
             value = activations.activate_ungated(up, ACTIVATION, True)
         else:
-            gate = tl.load(gates + at, inside, 0.0).to(tl.float32)
+            gate = tl.load(gates + at, inside, 0.0).to(DTYPE).to(tl.float32)
             value = activations.activate(gate, up, ACTIVATION, True)
         tl.store(out + route * size + column, value * weight, inside)
 
@@ -60,7 +61,7 @@ def activate_routes(
 
 
 def activate(work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
-    gate, up, activation, weights, out = work
-    rows, size = out.shape
+    gate, up, activation, weights, out, round_to_bf16 = work
+    (rows, size), dtype = out.shape, tl.bfloat16 if round_to_bf16 else tl.float32
     arguments = (gate, up, out), gradients, plan.rows, weights, rows, up.stride(), size, gradients is not None
-    launch(activate_routes, -(-rows // _ROWS), *arguments, activation, _ROWS, _COLUMNS, num_warps=_ROWS)
+    launch(activate_routes, -(-rows // _ROWS), *arguments, activation, dtype, _ROWS, _COLUMNS, num_warps=_ROWS)

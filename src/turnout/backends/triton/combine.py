@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ...device import Gpu
 from ...routing import Routing
 from ...schedule import INVALID, Plan
 from .. import Layer
@@ -31,6 +32,7 @@ def combine_routes(
     TOP_K: tl.constexpr,
     IN_FLIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SORTED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Adds in slot order, or by ascending id if `ids` is given. The strides are those of `weights` or of `ids`."""
@@ -59,7 +61,8 @@ def combine_routes(
             if ids is not None:
                 key = tl.min(tl.where(keys > key, keys, 2**31 - 1))
                 slot = key % keys.numel
-            found += (tl.load(rows + slot, exists, -1),)
+            row = tl.load(rows + slot, exists, -1)
+            found += (row if SORTED else tl.where(row < 0, row, token * TOP_K + slot),)
             if weights is not None:
                 factors += (
                     tl.load(weights + token * token_stride + tl.cast(slot, tl.int64) * slot_stride, exists, 0.0),
@@ -93,21 +96,32 @@ def _sort_keys(ids: tl.tensor, stride: tl.tensor, TOP_K: tl.constexpr) -> tl.ten
     return tl.where(slot < TOP_K, expert * SLOTS + slot, 2**31 - 1)
 
 
-def combine(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
+def combine(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer, is_sorted: bool = True) -> None:
     """Writes `layer.out` from `parts`, which is contiguous [T * K, H] and in the plan's sorted order."""
-    out, experts = layer.out, layer.experts
-    tokens, hidden = out.shape
-    top_k = plan.rows.shape[1]
-    weights = routing.weights if experts.weight_on == "output" else None
-    ids = routing.expert_ids if experts.rounding == "deepseek_v4" else None
+    weights = routing.weights if layer.experts.weight_on == "output" else None
+    ids = routing.expert_ids if layer.experts.rounding == "deepseek_v4" else None
     strides = (routing.weights if ids is None else ids).stride()
+    _launch(parts, plan, (weights, ids, *strides, layer.addend, layer.status), layer.out, is_sorted, layer.gpu)
+
+
+def combine_in_route_order(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
+    combine(parts, plan, routing, layer, is_sorted=False)
+
+
+def sum_by_token(parts: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
+    _launch(parts, plan, (None, None, 0, 0, None, None), out, False, gpu)
+
+
+def _launch(
+    parts: torch.Tensor, plan: Plan, extras: tuple[object, ...], out: torch.Tensor, is_sorted: bool, gpu: Gpu | None
+) -> None:
+    (tokens, hidden), top_k, pdl = out.shape, plan.rows.shape[1], chained(gpu)
     rounds = -(-top_k // _MOST_IN_FLIGHT)
-    pdl = chained(layer.gpu)
     launch(
         combine_routes,
         tokens * -(-hidden // _COLUMNS),
-        *(parts, plan.rows, weights, ids, *strides, layer.addend, layer.status, out, out.stride()),
-        *(hidden, top_k, -(-top_k // rounds), _COLUMNS, pdl),
+        *(parts, plan.rows, *extras, out, out.stride()),
+        *(hidden, top_k, -(-top_k // rounds), _COLUMNS, is_sorted, pdl),
         num_warps=4,
         maxnreg=128,  # a stated budget stops ptxas from saving registers by starting the sum between the loads
         launch_pdl=pdl,

@@ -25,7 +25,7 @@ _LOW_RANK = 64  # up to this side a product is bound by memory, and wants many s
 # By kind, and by capability where that has a tile of its own. Decoding does not overlap with a program's own
 # products, so quantised tiles are small enough for two programs to share an SM.
 TRANSPOSED = {
-    "shrink": Block(64, _LOW_RANK, 128, 4, 3),
+    "shrink": Block(128, _LOW_RANK, 64, 4, 4),
     "expand": Block(64, 128, _LOW_RANK, 4, 1),
     "small": Block(64, 128, 16, 4, 2),
     "dense": Block(128, 128, 32, 8, 4),
@@ -35,10 +35,10 @@ TRANSPOSED = {
 }
 # Routes are loaded first and rows through them, and each of the two gets half of the stages.
 OUTER = {
-    "narrow": Block(128, _LOW_RANK, 64, 4, 5),
+    "narrow": Block(256, _LOW_RANK, 32, 4, 7),
     "small": Block(64, 64, 16, 4, 3),
     "dense": Block(128, 128, 32, 8, 5),
-    ("dense", 90): Block(128, 256, 64, 8, 7),
+    ("dense", 90): Block(128, 128, 64, 4, 5),
 }
 
 

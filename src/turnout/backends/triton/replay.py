@@ -18,7 +18,7 @@ from .launch import Launch, is_recording, record
 
 Result = TypeVar("Result")
 
-_ATOMS = frozenset((type(None), bool, int, float, str, Gpu))
+_ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, Gpu))
 _ALIGNMENT = 16  # the most that Triton specialises on
 _SPACING = 256  # of the buffers within the scratch
 
@@ -36,7 +36,7 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     """`function(*args)`, on the current device.
 
     The function may allocate empty tensors, take views and call `launch`, and must do nothing else with a tensor.
-    Its arguments are tensors and plain values, in tuples and dataclasses. So is its result, unless that is None.
+    Its arguments are tensors and plain values, in tuples and dataclasses. So is its result.
     """
     key: list[Any] = []
     tensors: list[torch.Tensor] = []
@@ -57,7 +57,7 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     stream = driver.active.get_current_stream(device.index)
     for run, arguments in script.launches:
         run(stream, *arguments(addresses))
-    return script.assemble(results) if results else None  # type: ignore[return-value]
+    return script.assemble(results)
 
 
 def _flatten(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]) -> None:
@@ -107,6 +107,8 @@ def _write(function: Callable[..., Any], device: int, key: tuple[Any, ...], misa
     _flatten([returned], result_key, results)
 
     def assemble(tensors: list[torch.Tensor]) -> Any:
+        if not tensors:
+            return returned
         remaining = iter(tensors)
         return _unflatten(iter(result_key), lambda *_: next(remaining))[0]
 

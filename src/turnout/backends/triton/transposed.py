@@ -106,7 +106,7 @@ def _add_term(
         else:
             output = tl.minimum(output, term.outputs - 1)  # these meet zeros
             if READING.format == "fp8_block":
-                right = _load_fp8(term.matrix, expert, output, first, inputs, READING, WIDTH)
+                right = _load_fp8(term.matrix, expert, output, start, first, inputs, READING, WIDTH)
             else:
                 right = _load_mxfp4(term.matrix, expert, output, first, inputs, WIDTH)
         total = tl.dot(left, right.to(left.dtype), total, input_precision="ieee")
@@ -127,6 +127,7 @@ def _load_fp8(
     matrix: Matrix,
     expert: tl.tensor,
     output: tl.tensor,
+    start: tl.tensor,
     first: tl.tensor,
     inputs: tl.tensor,
     READING: tl.constexpr,
@@ -137,11 +138,16 @@ def _load_fp8(
     codes = load_rows(matrix, expert, output, first, inputs, WIDTH)
     if codes.dtype == tl.uint8:
         codes = decode_fp8(codes, tl.float16)
-    row = (output // READING.block_outputs).to(tl.int64)[:, None]
-    column = (tl.minimum(first + tl.arange(0, RUNS) * READING.run, inputs - 1) // READING.block_inputs).to(tl.int64)
     strides = matrix.scale_strides
-    scales = tl.load(matrix.scale + expert * strides[0] + row * strides[1] + column[None, :] * strides[2])
-    return codes.to(tl.float32) * scales[:, :, None].broadcast_to(DEPTH, RUNS, READING.run).reshape(DEPTH, WIDTH)
+    if RUNS == 1 and READING.block_outputs % DEPTH == 0:  # the tile lies in one block
+        row, column = tl.cast(start // READING.block_outputs, tl.int64), (first // READING.block_inputs).to(tl.int64)
+        scales = tl.load(matrix.scale + expert * strides[0] + row * strides[1] + column * strides[2])
+    else:
+        row = (output // READING.block_outputs).to(tl.int64)[:, None]
+        column = (tl.minimum(first + tl.arange(0, RUNS) * READING.run, inputs - 1) // READING.block_inputs).to(tl.int64)
+        scales = tl.load(matrix.scale + expert * strides[0] + row * strides[1] + column[None, :] * strides[2])
+        scales = scales[:, :, None].broadcast_to(DEPTH, RUNS, READING.run).reshape(DEPTH, WIDTH)
+    return codes.to(tl.float32) * scales
 
 
 @triton.jit

@@ -20,7 +20,8 @@ def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
 
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
-    weights = gl.allocate_shared_memory(DTYPE, [2 * TILING.stages, HALF, TILING.step], swizzled(DTYPE))
+    SHAPE: gl.constexpr = (TILING.step, HALF) if TILING.input_major else (HALF, TILING.step)
+    weights = gl.allocate_shared_memory(DTYPE, [2 * TILING.stages, SHAPE[0], SHAPE[1]], swizzled(DTYPE))
     return weights, weights  # there are no scales, and a kernel's function cannot return None
 
 
@@ -41,7 +42,7 @@ def multiply(
         stage = await_full(ring, step + k)
         issued = ()
         for i in gl.static_range(2 * PIECES):
-            weights = ring.weights.index(2 * stage + i // PIECES).slice(GROUP * SHARE, SHARE)
+            weights = _share(ring.weights.index(2 * stage + i // PIECES), GROUP)
             tokens = piece_tokens(ring, stage, WIDTH, i % PIECES, 0)
             issued += (warpgroup_mma(weights, tokens.permute((1, 0)), sums[i], is_async=True),)
         sums = issued
@@ -50,3 +51,12 @@ def multiply(
     done = warpgroup_mma_wait(0, deps=sums)
     hand_back(ring, step + steps - 1, True)
     return by_token(done, RUN)
+
+
+@gluon.jit
+def _share(half: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+    if half.shape[0] == HALF:
+        share = half.slice(GROUP * SHARE, SHARE)
+    else:
+        share = half.slice(GROUP * SHARE, SHARE, 1).permute((1, 0))
+    return share

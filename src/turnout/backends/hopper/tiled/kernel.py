@@ -14,6 +14,7 @@ from ....device import Gpu
 from ....formats.mxfp4 import packed
 from ....weights import Rows
 from ...triton.launch import launch
+from ..inputs import is_input_major
 from ..intrinsics import run
 from . import dense, fp8_block, mxfp4
 from .eviction import with_policies
@@ -96,6 +97,8 @@ def run_phases(phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Rout
     tiling = loop.tiling(narrow, phases[-1].recipe.value.terms_in, biased)
     if phases[-1].out.itemsize == 4:
         tiling = replace(tiling, run=32)  # there is room for 8 KiB
+    if is_input_major(matrices[0].weight):
+        tiling = replace(tiling, input_major=True, burst=1)
     outputs = phases[0].outputs, phases[0].outputs, phases[-1].outputs
     descriptors = [_describe(rows, each, tiling) for rows, each in zip(matrices, outputs, strict=False)]
     launch(
@@ -116,6 +119,9 @@ def run_phases(phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Rout
 def _describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
     """A box is one half of a tile, one step deep."""
     data, (experts, _, inputs) = rows.weight.data, rows.weight.shape
+    if tiling.input_major:
+        shape, box = [experts, inputs, outputs], [1, tiling.step, HALF.value]
+        return TensorDescriptor(data, shape, list(data.mT.stride()), box, gl.NVMMASharedLayout(128, 16, rank=3))
     if rows.weight.format == "mxfp4_packed":
         words = 2 * tiling.step
         shape, box = [experts, outputs // packed.STRIP, 2 * inputs], [1, HALF.value // packed.STRIP, words]

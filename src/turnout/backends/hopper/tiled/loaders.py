@@ -52,7 +52,10 @@ def _copy_weights(
         for half in gl.static_range(2):
             for k in range(first, end):
                 stage = (step + k) % TILING.stages
-                corner = [tile.expert, columns[half] // (HALF // BOX.shape[1]), k * BOX.shape[2]]
+                if TILING.input_major:
+                    corner = [tile.expert, k * TILING.step, columns[half]]
+                else:
+                    corner = [tile.expert, columns[half] // (HALF // BOX.shape[1]), k * BOX.shape[2]]
                 target = ring.weights.index(2 * stage + half)._reinterpret(BOX.element_ty, BOX.shape, LAYOUT)
                 note_policy(policy)
                 tma_load(descriptors[half], corner, ring.full.index(stage), target)

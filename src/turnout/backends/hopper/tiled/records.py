@@ -32,6 +32,7 @@ class Tiling:
     stages: int
     run: int = 64  # tokens that leave the registers at a time, through shared memory
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
+    input_major: bool = False  # a stage holds weights as [inputs, outputs]
 
 
 @dataclass(frozen=True)
