@@ -11,6 +11,7 @@ from typing import NamedTuple
 import networkx
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from turnout.device import Gpu
 
@@ -69,7 +70,7 @@ def assemble(kernel):
     """The notes of ptxas, which Triton's cache does not keep."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
+        command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "kernel.ptx"]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 

@@ -17,6 +17,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 # The interpreter holds these types as their bits.
 NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
+stock_binary_op = InterpreterBuilder.binary_op
 stock_dot = InterpreterBuilder.create_dot
 stock_patch_tensor = interpreter._patch_lang_tensor
 
@@ -39,6 +40,12 @@ def cast(builder, handle, target, rounding=None):
     return TensorHandle(wide.to(dtype).view(bits).numpy(), target.scalar)
 
 
+def binary_op(builder, *args):
+    """A comparison keeps its operands' type, so a broadcast turns it to integers. Triton 3.9 refuses such a mask."""
+    result = stock_binary_op(builder, *args)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def dot(builder, a, b, *rest):
     return stock_dot(builder, widen(a), widen(b), *rest)
 
@@ -56,6 +63,7 @@ def patch_tensor(tensor, scope):
 
 
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
+InterpreterBuilder.binary_op = binary_op
 InterpreterBuilder.create_dot = dot
 InterpreterBuilder.create_inline_asm = inline_asm
 interpreter._patch_lang_tensor = patch_tensor

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # one element for each lane of a lone warp
 

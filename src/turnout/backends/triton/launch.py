@@ -26,6 +26,7 @@ _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=No
 
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     """Grids have one axis, because the others stop at 65535. `options` are Triton's own, such as `num_warps`."""
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns unless told, as its default is about to change
     recording = _recording.get()
     if recording is None:
         kernel[(programs,)](*args, **options)

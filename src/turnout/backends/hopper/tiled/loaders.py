@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..intrinsics import arrive_after_copies, async_load, load_acquire, opaque, tma_load
+from ..intrinsics import arrive_after_copies, async_load, load_acquire, opaque, reinterpret, tma_load
 from .eviction import make_policy, note_policy
 from .mailbox import await_phase, await_signal, read, signal
 from .records import CHUNK, HALF, Mailbox, Phase, Ring, Routes, Tile, column_tiles, count
@@ -53,7 +53,7 @@ def _copy_weights(
             for k in range(first, end):
                 stage = (step + k) % TILING.stages
                 corner = [tile.expert, columns[half] // (HALF // BOX.shape[1]), k * BOX.shape[2]]
-                target = ring.weights.index(2 * stage + half)._reinterpret(BOX.element_ty, BOX.shape, LAYOUT)
+                target = reinterpret(ring.weights.index(2 * stage + half), BOX.element_ty, BOX.shape, LAYOUT)
                 note_policy(policy)
                 tma_load(descriptors[half], corner, ring.full.index(stage), target)
         for k in range(first, end):
