@@ -137,6 +137,7 @@ def _step(launch: Launch, places: _Places) -> tuple[Callable[..., None], Callabl
     """Calls the kernel's launcher as Inductor does, without the hooks for Triton's own profiler."""
     kernel = launch.compile()
     run = partial(kernel.run, launch.programs, 1, 1)  # loads the kernel, which sets `function`
+    vars(run)["kernel"] = kernel  # newer Tritons unload the code once nothing refers to the kernel
     return run, _with_holes((kernel.function, kernel.packed_metadata, None, None, None, *launch.args), places)
 
 
