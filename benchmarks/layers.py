@@ -27,10 +27,10 @@ class Batch(NamedTuple):
     x_scale: torch.Tensor | None = None
 
 
-def make_layer(name: str, max_tokens: int) -> Layer:
+def make_layer(name: str, max_tokens: int, device: torch.device = DEVICE) -> Layer:
     """A preset with random weights. DeepSeek-V3 keeps its grouped router; the rest use softmax, as every peer can."""
     preset = PRESETS[name]
-    loaded = random_layer(preset, DEVICE)
+    loaded = random_layer(preset, device)
     if preset.router.num_groups == 1:
         return Layer(loaded.experts, Router(preset.router.top_k), None, preset.fp8_input, max_tokens)
     assert loaded.choice_bias is not None
@@ -39,10 +39,10 @@ def make_layer(name: str, max_tokens: int) -> Layer:
 
 def make_batch(layer: Layer, tokens: int, skew: float, seed: int) -> Batch:
     """Logits are standard normal, plus a fixed liking for some experts whose deviation is `skew`."""
-    total = layer.experts.total_experts
-    liking = testing.random_rows(1, total, dtype=torch.float32, seed=2).to(DEVICE)
-    logits = testing.random_rows(tokens, total, dtype=torch.float32, device=DEVICE, seed=2 * seed) + skew * liking
-    x = testing.random_rows(tokens, layer.experts.hidden_size, device=DEVICE, seed=2 * seed + 1)
+    total, device = layer.experts.total_experts, layer.experts.down.data.device
+    liking = testing.random_rows(1, total, dtype=torch.float32, seed=2).to(device)
+    logits = testing.random_rows(tokens, total, dtype=torch.float32, device=device, seed=2 * seed) + skew * liking
+    x = testing.random_rows(tokens, layer.experts.hidden_size, device=device, seed=2 * seed + 1)
     x[5::16] *= 8  # large enough to reach the activations' clamps
     if not layer.fp8_input:
         return Batch(x, logits)

@@ -16,19 +16,25 @@ from turnout.backends.triton.launch import record
 from turnout.variants import signature
 
 KERNELS = ("transposed_gemm", "weight_gradient_gemm", "activate_routes", "route_backward", "split_values")
+ON_HOPPER = [("fp8", 16), ("mxfp4-prepared", 16)]
 
 
 def step_launches(case, rank, gpu, tokens):
     with record() as found:
         Training(case, META, tokens=tokens, rank=rank).rehearse(gpu)
-    return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS}
+    return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS or is_transposed(launch)}
+
+
+def is_transposed(launch):
+    """Hopper's other loops are those of inference."""
+    return launch.name == "hopper_tiled_gemm" and launch.args[-1].input_major
 
 
 def main(capability, turn=0, turns=1):
     gpu, cases, seen, failed = GPUS[int(capability)], {str(case): case for case in CASES}, set(), False
-    for name, rank in KERNEL_CASES[int(turn) :: int(turns)] + [("mxfp4-prepared", 16)] * (gpu.capability == 90):
+    for name, rank in KERNEL_CASES[int(turn) :: int(turns)] + ON_HOPPER * (gpu.capability == 90):
         launches = step_launches(enlarged(cases[name]), rank, gpu, 4096)
-        assert launches.keys() == step_launches(enlarged(cases[name]), rank, gpu, 17).keys(), "T is compiled in"
+        assert launches.keys() == step_launches(enlarged(cases[name]), rank, gpu, 1001).keys(), "T is compiled in"
         for launch in (launch for key, launch in launches.items() if key not in seen):
             found = faults(launch, gpu)
             failed |= bool(found)

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from cases import input_major
+from conftest import HOPPER
 
 import turnout
 from turnout import Weight, reference, testing
 from turnout.backends import Term
 from turnout.backends.triton import gradient_tiles, steps
+from turnout.backends.triton.launch import record
 from turnout.device import Gpu, gpu_of
 from turnout.prepare import pack
 
@@ -35,6 +38,44 @@ def test_transposed_products_over_several_tiles(format, tiles, device):
     rows, out = testing.random_rows(133, 192, device=device), torch.empty(133, 320, device=device)
     steps.multiply((Term(rows, pack(weight) if format == "prepared" else weight),), plan, out, False, gpu_of(device))
     testing.assert_rows_close(out, reference.grouped_mm(rows, turnout.dequantize(weight).mT, ids))
+
+
+def multiply_on_hopper(rows, weight, plan):
+    from turnout.backends.hopper import steps
+
+    arguments = (Term(rows, weight),), plan, rows.new_empty(len(rows), weight.shape[2]), False, gpu_of(rows.device)
+    with record() as launches:
+        steps.multiply(*arguments)
+    assert "hopper_tiled_gemm" in [launch.name for launch in launches]
+    steps.multiply(*arguments)
+    return arguments[2]
+
+
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize("format", ["dense", "input_major", "fp8_block", "mxfp4"])
+def test_hoppers_transposed_products_at_every_width(format, backend, device):
+    for outputs, inputs in ((80, 128), (208, 320), (1536, 704), (1024, 512)):
+        weight = testing.random_weight(9, outputs, inputs, format=format.replace("input_major", "dense"), device=device)
+        weight = input_major(weight) if format == "input_major" else weight
+        for counts in ([1, 0, 33, 5, 0, 0, 64, 2, 9], [130, 0, 3, 40, 90, 128, 160, 5000, 700]):
+            ids, plan = sorted_plan(counts, device)
+            rows = testing.random_rows(len(ids), outputs, device=device)
+            expected = reference.grouped_mm(rows, turnout.dequantize(weight, dtype=torch.float32).mT, ids)
+            testing.assert_rows_close(multiply_on_hopper(rows, pack(weight), plan), expected, limit=0.005)
+
+
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_hopper_decodes_each_transposed_weight_exactly(format, backend, device):
+    weight = testing.random_weight(1, 192, 320, format=format, device=device)
+    if format == "mxfp4":
+        weight.scale[0] += torch.arange(-96, 96, device=device).to(torch.uint8)[:, None]
+    rows, plan = torch.eye(192, dtype=torch.bfloat16, device=device), sorted_plan([192], device)[1]
+    expected = turnout.dequantize(weight, dtype=torch.float32)[0].bfloat16()
+    assert torch.equal(multiply_on_hopper(rows, pack(weight), plan), expected)
+    if format == "mxfp4":
+        weight.scale[0, 7, 0] = 255
+        assert multiply_on_hopper(rows, pack(weight), plan)[7, :32].isnan().all()
 
 
 @pytest.mark.parametrize("prepared", [False, True])

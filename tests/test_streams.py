@@ -40,6 +40,28 @@ def test_a_graph_follows_its_inputs_and_owns_its_memory(problem, tokens):
     assert canary.eq(1).all()
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 333])
+def test_ten_thousand_replays_give_the_bits_of_single_calls(problem, tokens):
+    """They queue up behind each other, and no two that follow each other have the same inputs."""
+    problem.draw(100 * tokens)
+    xs, all_logits = (each.unflatten(0, (100, tokens)) for each in (problem.x, problem.logits))
+    problem.x, problem.logits = xs[0].clone(), all_logits[0].clone()
+    expected = torch.stack(
+        [turnout.moe(x, each, *problem.args[2:], **problem.options) for x in xs for each in all_logits[:10]]
+    ).unflatten(0, (100, 10))
+    problem.check(problem.run())
+
+    turn, right = (torch.zeros(1, dtype=torch.int64, device=xs.device) for _ in range(2))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        which, routing = turn % 100, (turn + turn // 100) % 10
+        problem.x, problem.logits = xs[which][0], all_logits[routing][0]
+        right += problem.run().eq(expected[which, routing][0]).all()
+        turn += 1
+    for _ in range(10_000):
+        graph.replay()
+    assert right.item() == 10_000
+
+
 @pytest.mark.parametrize("tokens", [1, 333])
 def test_two_streams_give_the_same_bits_every_time(problem, tokens):
     problem.draw(tokens)

@@ -42,7 +42,7 @@ def matmul_gradients(call: MatmulCall, upstream: torch.Tensor, found: Gradients,
     upstream = _weighted(upstream, call).to(x.dtype).contiguous()
     of_low = replay(Projection.low_gradient, projection, upstream)
     if x in found:
-        parts = replay(Routes.input_gradient, routes, *projection.terms(upstream, of_low))
+        parts = replay(Routes.multiply, routes, *projection.terms(upstream, of_low))
         found[x] = parts if len(parts) == len(x) else replay(Routes.sum_by_token, routes, parts)
         del parts
     gradients = replay(Projection.gradients, projection, wanted_of(call.weight, found), x, low, upstream, of_low)

@@ -60,7 +60,7 @@ class Pass(NamedTuple):
         *first, down = self._projections(plan)
         preactivations = preactivations or self._preactivations(first)[0]
         of_low = down.low_gradient(upstream)
-        of_intermediate = down.routes.input_gradient(*down.terms(upstream, of_low))
+        of_intermediate = down.routes.multiply(*down.terms(upstream, of_low))
         step = self._activating(preactivations, self.experts.weight_on != "input")
         results = tuple(self.x.new_empty(each.shape) for each in preactivations)
         of_weights = self.x.new_empty(plan.rows.shape, dtype=torch.float32)
@@ -74,7 +74,7 @@ class Pass(NamedTuple):
         if not wanted:
             return None, of_lows
         terms = sum(map(Projection.terms, first, upstreams, of_lows), ())
-        parts = first[0].routes.input_gradient(*terms)
+        parts = first[0].routes.multiply(*terms)
         return parts if self.experts.weight_on == "input" else first[0].routes.sum_by_token(parts), of_lows
 
     def to_gate_and_up(

@@ -16,7 +16,7 @@ from ..backends.torch.matmul import input_values
 from ..calls import LayerCall, MatmulCall
 from ..device import Gpu
 from ..schedule import Plan
-from ..selection import sorter
+from ..selection import backend, has_hopper, sorter
 from ..weights import Lora, Weight
 
 Result = TypeVar("Result")
@@ -33,8 +33,9 @@ class Place(NamedTuple):
 
     @property
     def steps(self) -> Steps:
-        """The Hopper backend has none of its own."""
-        return import_module(".steps", sorter(*self).__name__)  # type: ignore[return-value]
+        on_hopper = self.backend in (None, "hopper") and has_hopper(self.gpu)
+        kernels = backend("hopper") if on_hopper else sorter(*self)
+        return import_module(".steps", kernels.__name__)  # type: ignore[return-value]
 
     def replay(self, function: Callable[..., Result], *args: Any) -> Result:
         kernels = sorter(*self)
@@ -91,15 +92,6 @@ class Routes(NamedTuple):
 
     def multiply_into(self, out: torch.Tensor, *terms: Term) -> None:
         self.place.steps.multiply(terms, self.plan, out, True, self.place.gpu)
-
-    def input_gradient(self, *terms: Term) -> torch.Tensor:
-        """A row for each route."""
-        rows, weight = terms[0]
-        if len(terms) > 1 or weight.format != "dense":
-            return self.multiply(*terms)
-        # Asking for the Hopper backend binds only the products that the forward pass has.
-        routes = Routes(self.plan, Place(None, self.place.gpu)) if self.place.backend == "hopper" else self
-        return routes.grouped_mm(rows, Weight(weight.data.mT), rows.dtype, "fast")
 
     def sum_by_token(self, parts: torch.Tensor) -> torch.Tensor:
         out = parts.new_empty(len(self.plan.rows), parts.shape[1])

@@ -8,15 +8,18 @@ from .operands import Matrix
 
 STRIP, GRANULE = gl.constexpr(packed.STRIP), gl.constexpr(packed.GRANULE)
 
+# From a word of codes `w` and a pair of scales `s` to the pairs of values a, b, c and d.
+SPREAD = """shl.b32 a, w, 6; and.b32 a, a, 0x81C081C0;
+shl.b32 b, w, 2; and.b32 b, b, 0x81C081C0;
+shf.r.wrap.b32 c, w, w, 4; and.b32 c, c, 0x81C081C0;
+and.b32 d, w, 0x81808180; shr.u32 t, w, 8; lop3.b32 d, t, 0x00400040, d, 0xEA;
+mul.bf16x2 a, a, s; mul.bf16x2 b, b, s; mul.bf16x2 c, c, s; mul.bf16x2 d, d, s;"""
+
 # $8 is a word of codes, $9 a word of scale bytes, and $10 picks one of those into both halves of a register.
-_DECODE = gl.constexpr("""{ .reg .b32 s, a, b, c, d, t;
-prmt.b32 s, $9, 0, $10; shl.b32 s, s, 7;
-shl.b32 a, $8, 6; and.b32 a, a, 0x81C081C0;
-shl.b32 b, $8, 2; and.b32 b, b, 0x81C081C0;
-shf.r.wrap.b32 c, $8, $8, 4; and.b32 c, c, 0x81C081C0;
-and.b32 d, $8, 0x81808180; shr.u32 t, $8, 8; lop3.b32 d, t, 0x00400040, d, 0xEA;
-mul.bf16x2 a, a, s; mul.bf16x2 b, b, s; mul.bf16x2 c, c, s; mul.bf16x2 d, d, s;
-mov.b32 {$0, $1}, a; mov.b32 {$2, $3}, b; mov.b32 {$4, $5}, c; mov.b32 {$6, $7}, d; }""")
+_DECODE = gl.constexpr(f"""{{ .reg .b32 w, s, a, b, c, d, t;
+mov.b32 w, $8; prmt.b32 s, $9, 0, $10; shl.b32 s, s, 7;
+{SPREAD}
+mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$6, $7}}, d; }}""")
 
 
 @gluon.jit
@@ -32,11 +35,14 @@ def decode(words: gl.tensor, scales: gl.tensor) -> gl.tensor:
         True,
         1,
     )
-    joined = gl.join(
-        gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])), gl.join(gl.join(v[4], v[5]), gl.join(v[6], v[7]))
-    )
     # granule, row, lane, lower rows, group, half of the register, register's low bit, register's high bit
-    return joined.reshape(N, 8, 4, 2, 2, 2, 2, 2).permute(0, 3, 1, 4, 7, 6, 2, 5).reshape(N, 16, 64)
+    return join_eight(v).reshape(N, 8, 4, 2, 2, 2, 2, 2).permute(0, 3, 1, 4, 7, 6, 2, 5).reshape(N, 16, 64)
+
+
+@gluon.jit
+def join_eight(v: gl.tuple) -> gl.tensor:
+    """On three new axes: the bits of the index, from the lowest."""
+    return gl.join(gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])), gl.join(gl.join(v[4], v[5]), gl.join(v[6], v[7])))
 
 
 @gluon.jit

@@ -20,13 +20,13 @@ class Block:
     stages: int
 
 
-_LOW_RANK = 64  # up to this side a product is bound by memory, and wants many small programs
+LOW_RANK = 64  # up to this side a product is bound by memory, and wants many small programs
 
 # By kind, and by capability where that has a tile of its own. Decoding does not overlap with a program's own
 # products, so quantised tiles are small enough for two programs to share an SM.
 TRANSPOSED = {
-    "shrink": Block(128, _LOW_RANK, 64, 4, 4),
-    "expand": Block(64, 128, _LOW_RANK, 4, 1),
+    "shrink": Block(128, LOW_RANK, 64, 4, 4),
+    "expand": Block(64, 128, LOW_RANK, 4, 1),
     "small": Block(64, 128, 16, 4, 2),
     "dense": Block(128, 128, 32, 8, 4),
     "quantised": Block(128, 128, 32, 8, 3),
@@ -35,7 +35,7 @@ TRANSPOSED = {
 }
 # Routes are loaded first and rows through them, and each of the two gets half of the stages.
 OUTER = {
-    "narrow": Block(256, _LOW_RANK, 32, 4, 7),
+    "narrow": Block(256, LOW_RANK, 32, 4, 7),
     "small": Block(64, 64, 16, 4, 3),
     "dense": Block(128, 128, 32, 8, 5),
     ("dense", 90): Block(128, 128, 64, 4, 5),
@@ -54,7 +54,7 @@ def transposed_block(terms: tuple[Term, ...], gpu: Gpu | None) -> Block:
         return _look_up(TRANSPOSED, "small" if outputs % 16 or inputs % 16 else "quantised", gpu)
     if rows.dtype == torch.float32 or max(outputs, inputs) % 16:
         kind = "small"
-    elif min(outputs, inputs) <= _LOW_RANK:
+    elif min(outputs, inputs) <= LOW_RANK:
         kind = "shrink" if inputs < outputs else "expand"
     else:
         kind = "small" if min(outputs, inputs) % 16 else "dense"
@@ -64,10 +64,10 @@ def transposed_block(terms: tuple[Term, ...], gpu: Gpu | None) -> Block:
 
 def outer_block(height: int, width: int, dtype: torch.dtype, gpu: Gpu | None) -> Block:
     """Rows that are not a multiple of 16 are loaded a value at a time, which takes many registers."""
-    if dtype == torch.float32 or height % 16 or (width > _LOW_RANK and width % 16):
+    if dtype == torch.float32 or height % 16 or (width > LOW_RANK and width % 16):
         kind = "small"
     else:
-        kind = "narrow" if width <= _LOW_RANK else "dense"
+        kind = "narrow" if width <= LOW_RANK else "dense"
     block = _look_up(OUTER, kind, gpu)
     return replace(block, width=min(block.width, side_for(width)))
 

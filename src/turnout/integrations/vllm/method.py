@@ -70,7 +70,9 @@ class TurnoutMethod(FusedMoEMethodBase):
         """The other arguments concern the shared expert, which vLLM's runner computes."""
         arguments = x, Routing(self._without_padding(topk_ids), topk_weights), self._experts(layer)
         invariant = bool(envs.VLLM_BATCH_INVARIANT)
-        kind = self._recipe, layer.w2_weight.shape, layer.global_num_experts, topk_ids.shape[1], self.moe.has_bias
+        sizes = layer.w2_weight.shape, layer.global_num_experts, topk_ids.shape[1]
+        options = x.dtype, self.moe.has_bias, layer.apply_router_weight_on_input, layer.expert_map is None
+        kind = self._recipe, sizes, options
         if kind not in _warmed_up and len(x):  # in vLLM's profiling run, so that no request waits for the compiler
             most = self.moe.max_num_tokens * self.moe.dp_size
             warmup(apply_experts, *arguments, batch_invariant=invariant, max_tokens=most, progress=False)
@@ -87,8 +89,8 @@ class TurnoutMethod(FusedMoEMethodBase):
     def _experts(self, layer: RoutedExperts) -> Experts:
         format, block, activation, layout = self._recipe
         scale = _SCALES.get(format)
-        if layer.w2_weight.dtype == torch.int32:  # prepared, which also puts the gate's rows first
-            format, layout = "mxfp4_packed", "gate_up"
+        if layer.w2_weight.dtype == torch.int32:  # prepared, which also moves interleaved rows apart
+            format, layout = "mxfp4_packed", "gate_up" if layout == "interleaved" else layout
 
         def weight(stem: str) -> Weight:
             scales = getattr(layer, f"{stem}_{scale}") if scale else None

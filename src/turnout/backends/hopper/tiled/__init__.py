@@ -59,17 +59,19 @@ def forward(layer: Layer) -> None:
     combine(parts, plan, routing, layer)
 
 
-def grouped_mm(matmul: Matmul) -> None:
+def grouped_mm(matmul: Matmul, transposed: bool = False) -> None:
+    """If `transposed`, rows of bf16 are multiplied by a quantised weight as it stands, with no bias."""
     weight, plan, rows = Rows(matmul.weight), matmul.plan, matmul.out.shape[0]
     assert matmul.gpu is not None
-    experts, outputs, _ = matmul.weight.shape
+    experts, outputs = matmul.weight.shape[0], matmul.out.shape[1]
     counters = matmul.out.new_empty(1, dtype=torch.int32)
     launch(hopper_clear_ticket, 1, counters, num_warps=1)
-    x = _first_input(matmul, matmul.weight)
-    if _quantizes(matmul, matmul.weight):
+    x = _Input(*readable(matmul.x, None, matmul.weight), 1) if transposed else _first_input(matmul, matmul.weight)
+    if not transposed and _quantizes(matmul, matmul.weight):
         quantize_into(matmul.x, x.rows, x.scale, matmul.gpu)
     weight_at = None if matmul.route_weights is None else "result"
-    recipe = Recipe(x.terms, weight_at=weight_at, gather=plan is not None, scatter=plan is not None)
+    sorts = plan is not None
+    recipe = Recipe(x.terms, weight_at=weight_at, gather=sorts, scatter=sorts, transposed=transposed)
     if plan is None:
         work = Routes(matmul.ends, None, matmul.route_weights, counters, 0, experts, rows, 1)
     else:
@@ -132,5 +134,5 @@ def _borrows_out(layer: Layer) -> bool:
 def _phase(
     x: _Input, low: Rows, high: Rows, outputs: int, out: torch.Tensor, out_scale: torch.Tensor | None, recipe: Recipe
 ) -> Phase:
-    halves, inputs = (matrix_of(low), matrix_of(high)), low.weight.shape[2]
+    halves, inputs = (matrix_of(low), matrix_of(high)), low.weight.shape[1 if recipe.transposed else 2]
     return Phase(x.rows, x.rows.stride(0), x.scale, *halves, inputs, outputs, out, out_scale, gl.constexpr(recipe))

@@ -3,7 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ....weights import Rows
 from .pieces import SHARE, by_token, count_pieces, piece_tokens, zero_sums
 from .records import HALF, Ring, Tiling
 from .ring import await_full, hand_back, swizzled
@@ -16,6 +18,16 @@ load_scales = None
 
 def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
     return _NARROW if narrow else _BIASED if biased else _WIDE
+
+
+def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
+    """A box is one half of a tile, one step deep."""
+    data, (experts, _, inputs) = rows.weight.data, rows.weight.shape
+    layout = gl.NVMMASharedLayout(128, 8 * data.itemsize, rank=3)
+    if tiling.input_major:
+        return TensorDescriptor.from_tensor(data.mT, [1, tiling.step, HALF.value], layout)
+    shape, strides = [experts, outputs, inputs], [data.stride(0), data.stride(1) * rows.step, 1]
+    return TensorDescriptor(data[:, rows.first :], shape, strides, [1, HALF.value, tiling.step], layout)
 
 
 @gluon.jit

@@ -37,11 +37,11 @@ def finish(
     if RECIPE.gated:
         high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, phase.high, RECIPE)
         result = activate(low, high, gl.constexpr(RECIPE.activation), RECIPE.exact)
-        _store(result, weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
+        store(result, weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
     else:
-        _store(_activate_alone(low, RECIPE), weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
+        store(_activate_alone(low, RECIPE), weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
         high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, phase.high, RECIPE)
-        _store(_activate_alone(high, RECIPE), weight, ROW, HALF + COLUMN, tile, phase, work, peaks, GROUP)
+        store(_activate_alone(high, RECIPE), weight, ROW, HALF + COLUMN, tile, phase, work, peaks, GROUP)
 
 
 @gluon.jit
@@ -88,9 +88,9 @@ def _row_layout(columns: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _along_rows(values: gl.tensor) -> gl.tensor:
+def _along_rows(values: gl.tensor, RECIPE: gl.constexpr) -> gl.tensor:
     ROWS: gl.constexpr = _row_layout(values.shape[1])
-    if values.shape[1] == HALF or values.type.layout == ROWS:
+    if (values.shape[1] == HALF and not RECIPE.transposed) or values.type.layout == ROWS:
         turned = gl.convert_layout(values, ROWS)
     else:  # to transpose, `convert_layout` takes two barriers for every 16 rows
         turned = gl.allocate_shared_memory(values.dtype, values.shape, swizzled(values.dtype), values).load(ROWS)
@@ -98,7 +98,7 @@ def _along_rows(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _store(
+def store(
     values: gl.tensor,
     weight: gl.tensor,
     ROW: gl.constexpr,
@@ -129,7 +129,7 @@ def _store(
         target = phase.out + tile.first_row.to(gl.int64) * stride + ((row * stride)[:, None] + column[None, :])
     for term in gl.static_range(gl.constexpr(RECIPE.terms_out)):
         rounded = values.to(DTYPE)
-        gl.store(target + term * phase.outputs, _along_rows(rounded), inside)
+        gl.store(target + term * phase.outputs, _along_rows(rounded, RECIPE), inside)
         values -= rounded.to(gl.float32)
 
 
@@ -147,7 +147,7 @@ def _rescale(
     if values.shape[1] == HALF:
         peak = gl.max(gl.abs(values), 1)
     else:  # the other warpgroup holds the rest of the block
-        values = _along_rows(values)
+        values = _along_rows(values, phase.recipe)
         peak = gl.max(gl.abs(values), 1)
         peaks.index(GROUP).slice(0, peak.shape[0]).store(peak)
         run("bar.sync 15, 256;")

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ..intrinsics import LANES, async_load
 from ..operands import Matrix
+from .dense import describe  # noqa: F401
 from .mailbox import PLAIN
 from .pieces import SHARE, accumulator_layout, by_token, count_pieces, piece_rows, piece_start, piece_tokens, zero_sums
 from .records import HALF, Phase, Ring, Tiling

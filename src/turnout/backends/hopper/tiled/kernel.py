@@ -8,10 +8,8 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ....device import Gpu
-from ....formats.mxfp4 import packed
 from ....weights import Rows
 from ...triton.launch import launch
 from ..inputs import is_input_major
@@ -21,11 +19,14 @@ from .eviction import with_policies
 from .loaders import load_tokens, load_weights
 from .mailbox import PLAIN, allocate_mailbox
 from .multiplier import multiply_tiles
-from .records import CHUNK, HALF, Phase, Routes, Tiling, count
+from .records import CHUNK, HALF, Phase, Routes, count
 from .ring import allocate_ring
 from .scheduler import schedule
+from .transposed import fp8_block as transposed_fp8_block
+from .transposed import mxfp4 as transposed_mxfp4
 
 LOOPS: dict[str, Any] = {"dense": dense, "fp8_block": fp8_block, "mxfp4_packed": mxfp4}
+TRANSPOSED_LOOPS: dict[str, Any] = {"fp8_block": transposed_fp8_block, "mxfp4_packed": transposed_mxfp4}
 
 
 @with_policies
@@ -92,7 +93,8 @@ def _run_roles(
 
 def run_phases(phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Routes, narrow: bool, gpu: Gpu) -> None:
     """`matrices` are the first phase's low and high halves, then the second phase's weight if there is one."""
-    loop, x_scale = LOOPS[matrices[0].weight.format], phases[0].x_scale
+    loops, x_scale = TRANSPOSED_LOOPS if phases[0].recipe.value.transposed else LOOPS, phases[0].x_scale
+    loop = loops[matrices[0].weight.format]
     biased = any(rows.weight.bias is not None for rows in matrices)
     tiling = loop.tiling(narrow, phases[-1].recipe.value.terms_in, biased)
     if phases[-1].out.itemsize == 4:
@@ -100,7 +102,7 @@ def run_phases(phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Rout
     if is_input_major(matrices[0].weight):
         tiling = replace(tiling, input_major=True, burst=1)
     outputs = phases[0].outputs, phases[0].outputs, phases[-1].outputs
-    descriptors = [_describe(rows, each, tiling) for rows, each in zip(matrices, outputs, strict=False)]
+    descriptors = [loop.describe(rows, each, tiling) for rows, each in zip(matrices, outputs, strict=False)]
     launch(
         hopper_tiled_gemm,
         gpu.multiprocessors,
@@ -114,20 +116,3 @@ def run_phases(phases: tuple[Phase, ...], matrices: tuple[Rows, ...], work: Rout
         maxnreg=168,
         launch_pdl=True,
     )
-
-
-def _describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
-    """A box is one half of a tile, one step deep."""
-    data, (experts, _, inputs) = rows.weight.data, rows.weight.shape
-    if tiling.input_major:
-        shape, box = [experts, inputs, outputs], [1, tiling.step, HALF.value]
-        return TensorDescriptor(data, shape, list(data.mT.stride()), box, gl.NVMMASharedLayout(128, 16, rank=3))
-    if rows.weight.format == "mxfp4_packed":
-        words = 2 * tiling.step
-        shape, box = [experts, outputs // packed.STRIP, 2 * inputs], [1, HALF.value // packed.STRIP, words]
-        layout, first = gl.NVMMASharedLayout(0, 32, rank=3), rows.first // packed.STRIP
-    else:
-        shape, box = [experts, outputs, inputs], [1, HALF.value, tiling.step]
-        layout, first = gl.NVMMASharedLayout(128, 8 * data.itemsize, rank=3), rows.first
-    strides = [data.stride(0), data.stride(1) * rows.step, 1]
-    return TensorDescriptor(data[:, first:] if first else data, shape, strides, box, layout)

@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .epilogue import finish
+from .epilogue import finish, store
 from .mailbox import await_phase, await_signal, read, signal
-from .records import Mailbox, Phase, Ring, Routes, Tile, count
+from .records import HALF, Mailbox, Phase, Ring, Routes, Tile, count
 
 
 @gluon.jit
@@ -46,7 +46,11 @@ def _multiply_tile(
     for i in gl.static_range(len(TILING.widths)):
         if (tile.rows > (TILING.widths[i - 1] if i else 0)) & (tile.rows <= TILING.widths[i]):
             sums = MULTIPLY(ring, step, steps, phase.recipe.terms_in, GROUP, TILING.widths[i], TILING.run)
-            lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
             await_signal(mail.described, turn)
-            for j in gl.static_range(len(lows)):
-                finish(lows[j], highs[j], mail, turn, tile, phase, work, peaks, GROUP, j * lows[0].shape[0])
+            if phase.recipe.transposed:
+                for j in gl.static_range(len(sums)):
+                    store(sums[j], None, j * sums[0].shape[0], GROUP * HALF, tile, phase, work, peaks, GROUP)
+            else:
+                lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
+                for j in gl.static_range(len(lows)):
+                    finish(lows[j], highs[j], mail, turn, tile, phase, work, peaks, GROUP, j * lows[0].shape[0])

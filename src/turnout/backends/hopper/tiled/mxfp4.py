@@ -3,10 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ....weights import Rows
 from ..intrinsics import async_load
 from ..mxfp4 import GRANULE, STRIP, decode, strip_scales
-from .pieces import SHARE, by_token, count_pieces, piece_tokens, zero_sums
+from .pieces import SHARE, as_operand, by_token, count_pieces, piece_tokens, zero_sums
 from .records import HALF, Phase, Ring, Tiling
 from .ring import await_full, hand_back
 
@@ -21,6 +23,13 @@ _WIDE = Tiling(widths=(16, 32, 64, 96, 128), step=128, stages=4)
 
 def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
     return _NARROW if narrow else _WIDE
+
+
+def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
+    data, (experts, _, inputs) = rows.weight.data, rows.weight.shape
+    shape, box = [experts, outputs // STRIP.value, 2 * inputs], [1, STRIPS.value, 2 * tiling.step]
+    first, strides = data[:, rows.first // STRIP.value :], [data.stride(0), data.stride(1), 1]
+    return TensorDescriptor(first, shape, strides, box, gl.NVMMASharedLayout(0, 32, rank=3))
 
 
 @gluon.jit
@@ -73,11 +82,6 @@ def _decode_share(
 
 
 @gluon.jit
-def _as_operand(weights: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
-
-
-@gluon.jit
 def _multiply_by_warps(
     ring: Ring, step: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.tuple:
@@ -90,8 +94,8 @@ def _multiply_by_warps(
         for granule in gl.static_range(ring.weights.shape[2] // 8):
             tokens = piece_tokens(ring, stage, WIDTH, 0, 0).slice(granule * GRANULE, GRANULE, 1)
             tokens = tokens.permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
-            low = mma_v2(_as_operand(_decode_share(ring, stage, 0, GROUP, granule), LAYOUT), tokens, low)
-            high = mma_v2(_as_operand(_decode_share(ring, stage, 1, GROUP, granule), LAYOUT), tokens, high)
+            low = mma_v2(as_operand(_decode_share(ring, stage, 0, GROUP, granule), LAYOUT), tokens, low)
+            high = mma_v2(as_operand(_decode_share(ring, stage, 1, GROUP, granule), LAYOUT), tokens, high)
         hand_back(ring, step + k, True)
     return low, high
 
@@ -112,7 +116,7 @@ def _multiply_by_warpgroup(
             for half in gl.static_range(2):
                 weights = _decode_share(ring, stage, half, GROUP, granule)
                 for i in gl.static_range(PIECES):
-                    operand, total = _as_operand(weights, gl.constexpr(sums[i].type.layout)), before[half * PIECES + i]
+                    operand, total = as_operand(weights, gl.constexpr(sums[i].type.layout)), before[half * PIECES + i]
                     tokens = piece_tokens(ring, stage, WIDTH, i, 0).slice(granule * GRANULE, GRANULE, 1)
                     issued += (warpgroup_mma(operand, tokens.permute((1, 0)), total, is_async=True),)
                     fragments += (operand,)

@@ -41,6 +41,11 @@ def piece_tokens(
 
 
 @gluon.jit
+def as_operand(weights: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+
+
+@gluon.jit
 def zero_sums(WIDTH: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
     """One for each piece of a half. Never start from a bias: ptxas then serialises every wgmma in the kernel."""
     sums = ()

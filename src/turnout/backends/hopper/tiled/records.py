@@ -32,7 +32,7 @@ class Tiling:
     stages: int
     run: int = 64  # tokens that leave the registers at a time, through shared memory
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
-    input_major: bool = False  # a stage holds weights as [inputs, outputs]
+    input_major: bool = False  # the weights are stored with the dimension that is summed over outermost
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Recipe:
     round_to_bf16: bool = False  # on both sides of the activation, as DeepSeek-V4 does
     gather: bool = False  # inputs are in token or route order, not sorted
     scatter: bool = False  # outputs are in route order
+    transposed: bool = False  # the phase's inputs are a quantised weight's outputs; nothing follows the product
 
 
 class Phase(NamedTuple):

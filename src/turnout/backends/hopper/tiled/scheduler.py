@@ -119,10 +119,10 @@ def _describe(mail: Mailbox, turn: gl.tensor, tile: Tile, phase: Phase, work: Ro
         for chunk in gl.static_range(CHUNKS):
             row = gl.minimum(chunk * CHUNK + gl.arange(0, CHUNK, LANES), tile.rows - 1)
             routes += (gl.load(work.routes + tile.first_row + row),)
-    _describe_half(mail, 2 * slot, tile.expert, tile.column, phase.low, phase)
-    _describe_half(
-        mail, 2 * slot + 1, tile.expert, tile.column + (0 if phase.recipe.gated else HALF), phase.high, phase
-    )
+    if not phase.recipe.transposed:
+        second = tile.column + (0 if phase.recipe.gated else HALF)
+        _describe_half(mail, 2 * slot, tile.expert, tile.column, phase.low, phase)
+        _describe_half(mail, 2 * slot + 1, tile.expert, second, phase.high, phase)
     for chunk in gl.static_range(len(routes)):
         mail.sources.index(slot * CHUNKS + chunk).store(routes[chunk] // work.per_input_row)
     signal(mail.described, turn)
