@@ -1,13 +1,17 @@
 """LoRA on modules, against the real PEFT."""
 
 import copy
+import json
 
 import peft
 import pytest
 import torch
+import transformers
+from damage import FAULTS, reports_damage
 from hooked_models import build as build_hooked
 from hooked_models import relative_error
 from tiny_models import HIDDEN, VOCABULARY, build, edit_json, round_experts
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from turnout import Router, testing
 from turnout.integrations.transformers import quantize_experts, register
@@ -154,7 +158,14 @@ def test_an_adapter_is_never_left_out_doubled_or_overwritten(tmp_path):
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"r": 5}, r"lora_A.weight: expected shape \[20, 128\], got \[8, 128\]"),
         ({"target_parameters": [f"0.{name}" for name in BOTH]}, "4 other tensors"),
-        (None, "truncated"),
+        ({"use_rslora": "false"}, "json: use_rslora: expected bool"),
+        ({"r": -2}, "json: r: expected a positive number"),
+        ({"lora_alpha": float("nan")}, "json: lora_alpha: expected a positive number"),
+        ({"target_parameters": None}, "json: target_parameters: missing"),
+        ({"target_parameters": [3]}, "json: target_parameters: expected str"),
+        ({"rank_pattern": ["down_proj"]}, "json: rank_pattern: expected dict"),
+        ({"rank_pattern": {"(down": 2}}, "json: rank_pattern: expected regular expressions"),
+        ({"alpha_pattern": {"down_proj": "7"}}, "json: alpha_pattern: expected float"),
     ],
 )
 def test_a_bad_adapter_leaves_the_model_alone(tmp_path, changes, message):
@@ -162,11 +173,68 @@ def test_a_bad_adapter_leaves_the_model_alone(tmp_path, changes, message):
     source = copy.deepcopy(model)
     add_lora(source, 2)
     save_lora(source, tmp_path)
-    if changes is None:
-        weights = tmp_path / "adapter_model.safetensors"
-        weights.write_bytes(weights.read_bytes()[:-9])
-    else:
-        edit_json(tmp_path / "adapter_config.json", lambda fields: fields.update(changes))
+    edit_json(tmp_path / "adapter_config.json", lambda fields: fields.update(changes))
     with pytest.raises(ValueError, match=message):
         load_lora(model, tmp_path)
     assert all(each.requires_grad and ".adapter." not in name for name, each in model.named_parameters())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A layer without LoRA, and the same with the adapter that is in `tmp_path`."""
+    layer = MoE(HIDDEN, 32, 4, Router(2))
+    fresh = copy.deepcopy(layer)
+    add_lora(layer, 2, alpha=3)
+    disturb(layer)
+    save_lora(layer, tmp_path)
+    return fresh, layer
+
+
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_file_is_named(tmp_path, saved, file, fault):
+    with reports_damage(tmp_path / file, fault):
+        load_lora(saved[0], tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_other_tools_save_it(tmp_path, saved, encoding):
+    path, x = tmp_path / "adapter_config.json", testing.random_rows(4, HIDDEN, dtype=torch.float32)
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float), indent=1), encoding, newline="\r\n")
+    load_lora(saved[0], tmp_path)
+    assert torch.equal(saved[0](x), saved[1](x))
+
+
+def test_wrappers_are_left_out_of_the_saved_names(tmp_path):
+    base = build("mixtral", torch.float32)
+    model, fresh = on_turnout(base), on_turnout(base)
+    add_lora(model, 2)
+    disturb(model)
+    wrapped = copy.deepcopy(model)
+    layers = wrapped.model.layers
+    layers[0], layers[1] = torch.compile(layers[0]), checkpoint_wrapper(layers[1])
+    save_lora(torch.compile(torch.nn.DataParallel(wrapped)), tmp_path)
+    load_lora(fresh, tmp_path)
+    assert_same_logits(fresh, model, base)
+
+
+def test_offloaded_experts_are_refused():
+    with pytest.raises(ValueError, match="model: expected one whose experts are in memory"):
+        add_lora(MoE(HIDDEN, 32, 4, Router(2), device="meta"), 2)
+
+
+@pytest.mark.parametrize("format", [None, "fp8_block"])
+def test_trainer_resumes_with_the_adapter(tmp_path, format):
+    def train(**options):
+        model = on_turnout(build("mixtral", torch.float32))
+        if format is not None:
+            quantize_experts(model, format)
+        add_lora(model, 2)
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, save_steps=1, learning_rate=0.01, use_cpu=True
+        )
+        data = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 16
+        transformers.Trainer(model, arguments, train_dataset=data).train(**options)
+        return model.eval()(TOKENS).logits
+
+    torch.testing.assert_close(train(), train(resume_from_checkpoint=str(tmp_path / "checkpoint-1")))

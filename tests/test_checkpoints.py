@@ -8,9 +8,11 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from damage import FAULTS, reports_damage
 from tiny_models import HIDDEN, LAYER, SIZES, VOCABULARY, build, edit_json, run_block, save_converted
 
 import turnout
+from turnout import testing
 from turnout.checkpoints.architectures import ARCHITECTURES
 
 INDEX = "model.safetensors.index.json"
@@ -206,7 +208,7 @@ def test_device(folder, device):
     assert {tensor.device.type for tensor in tensors} == {device}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_json_as_windows_saves_it(saved, folder, encoding):
     for path in (folder / "config.json", folder / INDEX):
         text = json.dumps(json.loads(path.read_text()) | {"_name_or_path": "C:\\José"}, indent="\t", ensure_ascii=False)
@@ -215,18 +217,39 @@ def test_json_as_windows_saves_it(saved, folder, encoding):
 
 
 @pytest.mark.parametrize("file", ["config.json", INDEX, "shard"])
-@pytest.mark.parametrize("fault", ["missing", "empty", "truncated", "lfs"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_file_is_named(folder, file, fault):
-    path = folder / (shards_of_block(folder)[-1] if file == "shard" else file)
-    if fault == "missing":
-        path.unlink()
-        error, cause = FileNotFoundError, "no such file"
-    else:
-        contents = {"empty": b"", "truncated": path.read_bytes()[:-9], "lfs": b"version https://git-lfs.github.com/"}
-        path.write_bytes(contents[fault])
-        error, cause = ValueError, "not valid JSON" if file != "shard" else "Git LFS" if fault == "lfs" else "truncated"
-    with pytest.raises(error, match=f"{re.escape(str(path))}: .*{cause}"):
+    with reports_damage(folder / (shards_of_block(folder)[-1] if file == "shard" else file), fault):
         turnout.load_experts(folder, LAYER)
+
+
+def test_whole_numbers_may_have_a_point(saved, folder):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    assert_same_block(turnout.load_experts(folder, LAYER), saved[1])
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        ([], "the top level: expected dict"),
+        ({}, "weight_map: missing"),
+        ({"weight_map": ["a"]}, "weight_map: expected dict"),
+        ({"weight_map": {"a": 1}}, "weight_map: a: expected a file name, got 1"),
+        ({"weight_map": {}}, "none of its 0 tensors is the router"),
+    ],
+)
+def test_an_index_of_the_wrong_form(folder, index, message):
+    (folder / INDEX).write_text(json.dumps(index))
+    with pytest.raises(ValueError, match=f"{INDEX}: {message}"):
+        turnout.load_experts(folder, LAYER)
+
+
+def test_autocast_does_not_change_the_choice_of_experts(saved):
+    loaded, x = turnout.load_experts(saved[0], LAYER), testing.random_rows(200, HIDDEN)
+    expected = loaded(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        testing.assert_rows_close(loaded(x), expected)
 
 
 @pytest.mark.parametrize(
@@ -236,6 +259,11 @@ def test_a_bad_file_is_named(folder, file, fault):
         ({"hidden_act": "relu"}, "hidden_act: 'relu' is not supported"),
         ({"scoring_func": "softmax"}, "scoring_func: 'softmax' is not supported"),
         ({"num_experts_per_tok": None}, "num_experts_per_tok: missing"),
+        ({"num_experts_per_tok": 2.5}, "num_experts_per_tok: expected int, got 2.5"),
+        ({"num_experts_per_tok": 9}, "does not fit the 8 experts stored .*top_k"),
+        ({"n_group": 3}, "does not fit the 8 experts stored .*num_groups"),
+        ({"routed_scaling_factor": float("nan")}, "expected a finite number"),
+        ({"quantization_config": FP8 | {"weight_block_size": ["128", 128]}}, "weight_block_size: expected int"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob: expected bool, got 'false'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method: 'awq' is not supported"),
         ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size: missing"),
@@ -253,7 +281,7 @@ def test_a_missing_tensor_is_named(folder, name):
         index["weight_map"] = {key: file for key, file in index["weight_map"].items() if name not in key}
 
     edit_json(folder / INDEX, forget)
-    with pytest.raises(ValueError, match=rf"layers\.1\.mlp\.{name}.*no such tensor"):
+    with pytest.raises(ValueError, match=rf"{INDEX}: model\.layers\.1\.mlp\.{name}.*no such tensor"):
         turnout.load_experts(folder, LAYER)
 
 

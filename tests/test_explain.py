@@ -2,6 +2,7 @@ import pytest
 import torch
 from cases import CASES, Case, Problem, plain
 from compiler import GPUS
+from gradients import adapted
 
 import turnout
 from turnout.explain import explain_for
@@ -49,3 +50,19 @@ def test_it_says_why_hopper_declined():
 def test_hopper_is_the_default_on_hopper(case):
     report = explain_on(90, case)
     assert (report.backend, report.declined) == ("hopper", {})
+
+
+@pytest.mark.parametrize(("capability", "expected"), [(90, "hopper"), (86, "triton")])
+def test_lora(capability, expected):
+    problem = Problem(Case("shared", shared={"size": 64}), CPU)
+    args = *problem.args[:3], adapted(problem.experts, 4)
+    report = explain_for(describe(turnout.moe, *args), GPUS[capability])
+    assert (report.backend, report.shared_backend, report.scratch_bytes) == (expected, expected, None)
+    assert "activate_routes" in report.kernels and "scratch" not in str(report)
+    assert turnout.explain(*args).backend == "torch"
+
+
+def test_autocast_applies_as_it_does_to_the_call():
+    problem = Problem(Case("bf16"), CPU)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert turnout.explain(problem.x.float(), *problem.args[1:]).backend == "torch"

@@ -295,7 +295,6 @@ def test_what_is_not_built_for_lora_raises():
     for call in (
         lambda: problem.run(batch_invariant=True),
         lambda: problem.run(max_scratch_bytes=2**30),
-        lambda: turnout.explain(*problem.args),
     ):
         with pytest.raises(NotImplementedError, match="LoRA"):
             call()

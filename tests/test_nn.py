@@ -123,11 +123,31 @@ def test_casts_spare_codes_scales_and_the_choice_bias():
     assert all(tensor.is_meta for tensor in layer.to("meta").state_dict().values())
 
 
+def test_fp8_scales_load_from_e8m0_but_not_from_plain_bytes():
+    layer, key = quantized("fp8_block"), "experts.down_proj_scale_inv"
+    scale = torch.full_like(layer.state_dict()[key], 0.25).to(torch.float8_e8m0fnu)
+    layer.load_state_dict({key: scale}, strict=False)
+    with pytest.raises(RuntimeError, match=f"{key}: expected torch.float32"):
+        layer.load_state_dict({key: scale.view(torch.uint8)}, strict=False)
+    assert layer.state_dict()[key].eq(0.25).all()
+
+
+@pytest.mark.parametrize("name", ["down_proj", "down_proj_bias"])
+def test_a_parametrised_tensor_is_used(name):
+    layer = MoE(HIDDEN, 32, 4, Router(2), bias=True)
+    expected = copy.deepcopy(layer)
+    getattr(expected.experts, name).data.relu_()
+    torch.nn.utils.parametrize.register_parametrization(layer.experts, name, torch.nn.ReLU())
+    assert torch.equal(layer(X), expected(X))
+
+
 def test_a_placement_is_kept():
     placement = turnout.Placement(map=torch.tensor([-1, 1, 0, -1]))
     experts = testing.random_experts(2, HIDDEN, 32, dtype=torch.float32, placement=placement)
     routing = turnout.route(testing.random_rows(12, 4), Router(2))
-    y = ExpertsModule(experts)(X, routing.expert_ids, routing.weights)
+    module = copy.deepcopy(ExpertsModule(experts)).to_empty(device="cpu")
+    module.load_state_dict(ExpertsModule(experts).state_dict())
+    y = module(X, routing.expert_ids, routing.weights)
     testing.assert_rows_close(y, reference.apply_experts(X, routing, experts), limit=1e-5)
 
 

@@ -214,6 +214,24 @@ def test_a_mesh_and_both_splits_at_once(ranks):
     ranks.run(check_mesh)
 
 
+def check_doubled_shares():
+    whole, (x, logits), rank = layer(), batch(7), dist.get_rank()
+    half = dist.get_world_size() // 2
+    for split in ("experts", "intermediate"):  # shares for a smaller group, which was then not named
+        with pytest.raises(ValueError, match="shares that cover the 10 experts once"):
+            parallel.moe(x, logits, ROUTER, shard(whole, Share(rank % half, half, split=split)))
+    twice = shard(
+        shard(whole, Share(rank % half, half, split="intermediate")), Share(rank // half, 2, split="intermediate")
+    )
+    testing.assert_rows_close(parallel.moe(x, logits, ROUTER, twice), reference.moe(x, logits, ROUTER, whole))
+    with pytest.raises(ValueError, match="choice_bias, expert_ids and expert_scale: expected the same"):
+        parallel.moe(x, logits, ROUTER, twice, choice_bias=torch.ones(EXPERTS) if rank else None)
+
+
+def test_no_share_is_added_twice(ranks):
+    ranks.run(check_doubled_shares)
+
+
 def check_map():
     whole, (x, logits) = layer(), batch(7)
     held = torch.arange(dist.get_rank(), EXPERTS, dist.get_world_size())

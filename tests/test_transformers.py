@@ -4,6 +4,7 @@ import copy
 import inspect
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -240,6 +241,38 @@ def test_only_bf16_models_are_prepared(monkeypatch, dtype, format):
     model = build("mixtral", dtype)
     quantize_experts(model, "mxfp4")
     assert experts_of(model).as_experts().down.format == format
+
+
+def test_quantize_experts_keeps_what_has_the_format(tmp_path, load):
+    save_quantized(tmp_path / "in", "gpt_oss", "mxfp4")
+    model = load(tmp_path / "in")
+    expected = model(TOKENS).logits
+    quantize_experts(model, "mxfp4")
+    model.save_pretrained(tmp_path / "out")
+    assert torch.equal(load(tmp_path / "out")(TOKENS).logits, expected)
+
+
+def test_from_pretrained_refuses_what_quantize_experts_made(tmp_path, load):
+    model, again = build("granitemoe"), build("granitemoe")
+    quantize_experts(model, "fp8_block")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match="saved after quantize_experts"):
+        load(tmp_path)
+    quantize_experts(again, "fp8_block")
+    again.load_state_dict(load_file(tmp_path / "model.safetensors"))
+
+
+def test_experts_without_the_hook_give_a_warning():
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "intermediate_size_mlp": 16, "head_dim": 16, "vocab_size": 8}
+    config = transformers.Llama4TextConfig(num_hidden_layers=1, **sizes)
+    message = "does not run the experts of 'llama4_text': Llama4TextExperts"
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        on_turnout(build("mixtral"))
+    with pytest.warns(UserWarning, match=message):
+        model.set_experts_implementation("turnout")
+    with pytest.warns(UserWarning, match=message):
+        transformers.AutoModelForCausalLM.from_config(config, experts_implementation="turnout")
 
 
 def test_quantize_experts_refuses_before_it_changes_anything():

@@ -5,10 +5,13 @@ import torch
 import triton
 from cases import FORMATS, Case, Problem, plain
 from compiler import GPUS
+from gradients import adapted
 
 import turnout
 from turnout import rehearsal, variants
+from turnout.backends.triton.launch import record
 from turnout.calls import inputs
+from turnout.device import gpu_of
 
 CPU = torch.device("cpu")
 
@@ -48,6 +51,33 @@ def test_nothing_compiles_after_warming_up_grouped_mm(kernel_backend, device, co
     for tokens in (*range(1, 130), *range(130, 2050, 19)):
         turnout.grouped_mm(x[:tokens], weight, ids[:tokens], backend=kernel_backend)
     assert compilations == []
+
+
+@pytest.mark.gpu
+def test_nothing_compiles_after_warming_up_lora(device, compilations):
+    problem = Problem(Case("bf16"), device, tokens=130)
+    experts = adapted(problem.experts, 4)
+    assert turnout.warmup(turnout.moe, *problem.args[:3], experts, max_tokens=130) > 0
+    compilations.clear()
+    with torch.no_grad():
+        for tokens in range(1, 131):
+            turnout.moe(problem.x[:tokens], problem.logits[:tokens], problem.router, experts)
+    assert compilations == []
+
+
+@pytest.mark.parametrize("operation", ["moe", "grouped_mm"])
+@torch.no_grad()
+def test_a_rehearsal_of_lora_launches_what_the_call_does(operation, device):
+    problem = Problem(Case("bf16"), device)
+    experts, ends = adapted(problem.experts, 4), torch.arange(6, dtype=torch.int32, device=device)
+    args, options = (*problem.args[:3], experts), {"backend": "triton"}
+    if operation == "grouped_mm":
+        args, options = (problem.x, experts.gate_up), options | {"ends": ends}
+    with record() as real:
+        getattr(turnout, operation)(*args, **options)
+    call = rehearsal.describe(getattr(turnout, operation), *args, **options)
+    rehearsed = variants.launches(call, gpu_of(device), len(problem.x))
+    assert [(each.name, each.programs) for each in rehearsed] == [(each.name, each.programs) for each in real] != []
 
 
 def test_the_search_finds_every_variant_in_few_probes(monkeypatch):

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 
 from . import dispatch, functional
+from .backends import Layer, Matmul
 from .calls import LayerCall, result_buffer
 from .device import Gpu, gpu_of
 from .rehearsal import describe, resized
-from .routing import Routing
+from .routing import Routing, top_k_of
+from .schedule import Plan
 from .selection import BEST_FIRST, choose, refusal
+from .training.products import working_dtype
+from .weights import has_lora
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +23,11 @@ class Explanation:
     """Print it, or read its fields.
 
     Attributes:
-        backend: the one that runs the routed experts.
+        backend: the one that runs the routed experts. With LoRA each product has its own, and this is that of down.
         declined: why each better backend does not. It is empty if the backend was asked for by name.
         shared_backend: the one that runs the shared expert, if there is one.
         kernels: those launched for one chunk, in order. The PyTorch backend has none of its own.
-        scratch_bytes: a bound on the temporary memory held at any one time.
+        scratch_bytes: a bound on the temporary memory held at any one time; None with LoRA, where it is not known.
         chunks: into how many runs of tokens `max_scratch_bytes` cuts the batch.
     """
 
@@ -31,7 +35,7 @@ class Explanation:
     declined: dict[str, str]
     shared_backend: str | None
     kernels: tuple[str, ...]
-    scratch_bytes: int
+    scratch_bytes: int | None
     chunks: int
 
     def __str__(self) -> str:
@@ -41,7 +45,8 @@ class Explanation:
         if self.kernels:
             lines.append(("kernels", ", ".join(self.kernels)))
         chunks = f", for each of {self.chunks} chunks in turn" if self.chunks > 1 else ""
-        lines.append(("scratch", f"{self.scratch_bytes / 2**20:.2f} MiB{chunks}"))
+        if self.scratch_bytes is not None:
+            lines.append(("scratch", f"{self.scratch_bytes / 2**20:.2f} MiB{chunks}"))
         return "\n".join(f"{label:<12}{text}" for label, text in lines)
 
 
@@ -60,12 +65,14 @@ def explain_for(call: LayerCall, gpu: Gpu | None) -> Explanation:
     whole = dispatch.routed_layer(call, result_buffer(call), gpu)
     chunks = [dispatch.slice_layer(whole, rows) for rows in dispatch.chunks(call, whole)]
 
-    routed, shared_backend = chunks[0], None
+    routed, shared_backend, adapted = chunks[0], None, has_lora(call.experts)
     if call.experts.shared is not None:
         shared, routed = dispatch.with_shared(routed, None, routed.x.device)
-        shared_backend = choose(shared, dispatch.shared_backend(call))
-    backend = choose(routed, call.backend)
+        shared_backend = choose(_down_product(call, shared) if adapted else shared, dispatch.shared_backend(call))
+    work = _down_product(call, routed) if adapted else routed
+    backend = choose(work, call.backend)
     better = takewhile(lambda name: name != backend, () if call.backend or gpu is None else BEST_FIRST)
+    scratch = None if adapted else max(dispatch.scratch_bytes(call, chunk) for chunk in (chunks[0], chunks[-1]))
 
     kernels: tuple[str, ...] = ()
     if backend != "torch" and not empty:
@@ -74,9 +81,17 @@ def explain_for(call: LayerCall, gpu: Gpu | None) -> Explanation:
         kernels = tuple(launch.name for launch in launches(call, gpu, len(routed.x)))
     return Explanation(
         backend=backend,
-        declined={name: str(refusal(name, routed)) for name in better},
+        declined={name: str(refusal(name, work)) for name in better},
         shared_backend=shared_backend,
         kernels=kernels,
-        scratch_bytes=0 if empty else max(dispatch.scratch_bytes(call, chunk) for chunk in (chunks[0], chunks[-1])),
+        scratch_bytes=0 if empty else scratch,
         chunks=0 if empty else len(chunks),
     )
+
+
+def _down_product(call: LayerCall, layer: Layer) -> Matmul:
+    down, ids = layer.experts.down, layer.x.new_empty(len(layer.x), top_k_of(layer.routing), dtype=torch.int32)
+    plan = Plan(ids.new_empty(down.shape[0] + 1), ids.flatten(), ids)
+    dtype = working_dtype(call)
+    rows, out = (ids.new_empty(ids.numel(), width, dtype=dtype) for width in (down.shape[2], down.shape[1]))
+    return Matmul(rows, None, down, plan, None, None, out, layer.gpu, layer.precision)

@@ -94,7 +94,9 @@ def _flatten(value: Any, leaves: _Leaves) -> None:
         _flatten(value[0], leaves)
         _flatten(value[1], leaves)
     else:
-        name = "Experts" if isinstance(value, Experts) else type(value).__name__  # prepared ones are a subclass
+        # Prepared experts and tensor-parallel placements are subclasses, which mean nothing to a backend.
+        name = "Experts" if isinstance(value, Experts) else type(value).__name__
+        name = "Placement" if isinstance(value, Placement) else name
         leaves.words.append(name)
         for field in _RECORDS[name][1]:
             _flatten(getattr(value, field), leaves)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from . import checks, functional
+from . import autocast, checks, functional
 from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
 from .errors import bad_value
 from .routing import Gating, Routing
 from .schedule import Plan
-from .weights import as_weight, has_lora
+from .weights import as_weight
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Any, Callable[[Any], None]]] = {
     functional.moe: (LayerCall, checks.check_layer),
@@ -36,9 +36,9 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
         given["weight"] = as_weight("weight", given["weight"])
     kind, check = _OPERATIONS[operation]
     call = kind(*(given[name] for name in kind._fields))
+    if autocast.is_on() and isinstance(call, LayerCall | MatmulCall):
+        call = autocast.layer(call) if isinstance(call, LayerCall) else autocast.matmul(call)
     check(call)
-    if (kind is LayerCall and has_lora(call.experts)) or (kind is MatmulCall and call.weight.lora is not None):
-        raise NotImplementedError("explain and warmup are not built for weights with LoRA")
     if not inputs(call)[0].is_meta and isinstance(call, LayerCall | MatmulCall):
         checks.check_overlap(call)
     return call
@@ -68,6 +68,8 @@ def resized(call: Any, tokens: int) -> Any:
         return None if value is None else _meta_rows(value, tokens * max(len(value) // before, 1))
 
     grows = ("x", "x_scale", "routing", "shared_scale", "out", "routes", "route_weights", "gating", "expert_ids")
+    if isinstance(call, MatmulCall) and call.ends is not None:  # LoRA compares them with the rows' numbers
+        call = call._replace(ends=_meta_rows(call.ends, len(call.ends)))
     return call._replace(**{name: resize(getattr(call, name)) for name in grows if name in call._fields})
 
 

@@ -39,6 +39,19 @@ class Share:
         check_type("even", self.even, bool)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Channels(Placement):
+    """Marks a tensor-parallel share. Without it, two ranks that hold the same experts would be adding them twice."""
+
+    channels: tuple[int, int, int]
+
+
+def held_channels(experts: Experts) -> tuple[int, int, int]:
+    """The first intermediate channel held, one past the last, and how many the whole layer has."""
+    placement, size = experts.placement, experts.intermediate_size
+    return placement.channels if isinstance(placement, _Channels) else (0, size, size)
+
+
 def shard(experts: Experts, share: Share) -> Experts:
     """One rank's share of the routed experts, in the same format and with exactly the same values.
 
@@ -69,7 +82,7 @@ def cut(experts: Experts, share: Share) -> Experts:
         lora = weight.lora and replace(weight.lora, a=weight.lora.a[held], b=weight.lora.b[held])
         return replace(weight, data=weight.data[held], scale=scale, bias=bias, lora=lora)
 
-    placement = Placement(total=placement.total, offset=placement.offset + held.start)
+    placement = replace(placement, offset=placement.offset + held.start)
     return _with(experts, [select(weight) for weight in projections(experts)], placement=placement)
 
 
@@ -112,6 +125,9 @@ def _cut_channels(experts: Experts, share: Share, placement: Placement) -> Exper
     if any(weight.lora for weight in projections(experts)):
         raise NotImplementedError("split='intermediate' is not built for experts with LoRA")
     span = _span(share, experts.intermediate_size, _steps(experts), "intermediate channels")
+    before, _, whole = held_channels(experts)
+    channels = before + span.start, before + span.stop, whole
+    placement = _Channels(total=placement.total, offset=placement.offset, map=placement.map, channels=channels)
     down = _cut_inputs(experts.down, span, with_bias=share.rank == 0)
     gate, up = gate_and_up(experts)
     if gate is None or experts.layout == "interleaved":

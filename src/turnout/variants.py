@@ -9,15 +9,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from . import dispatch
+from . import dispatch, training
 from .backends.triton.launch import Launch, record
 from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall
 from .device import Gpu
 from .rehearsal import resized
 
 _RUNNERS: dict[type, Callable[[Any, Gpu | None], object]] = {
-    LayerCall: dispatch.layer,
-    MatmulCall: dispatch.grouped_mm,
+    LayerCall: training.layer,
+    MatmulCall: training.grouped_mm,
     RouteCall: dispatch.route,
     PlanCall: dispatch.plan,
 }

@@ -16,7 +16,8 @@ def warmup(operation: Callable[..., Any], /, *args: Any, max_tokens: int, progre
 
         turnout.warmup(turnout.moe, x, logits, router, experts, precision="high", max_tokens=8192)
 
-    Nothing is run, and no memory is taken for the tokens. On a CPU there is nothing to compile.
+    Nothing is run, and no memory is taken for the tokens. On a CPU there is nothing to compile. It covers calls
+    that need no gradient; the kernels of training compile on first use.
 
     Args:
         operation: `moe`, `apply_experts`, `grouped_mm`, `route` or `plan`.

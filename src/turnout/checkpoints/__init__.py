@@ -1,66 +1,22 @@
 """One MoE layer out of a safetensors checkpoint."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..errors import bad_value, check_int, check_tensor, check_type
+from ..calls import RouteCall
+from ..checks import check_route
+from ..errors import check_int, check_type
 from ..formats import dense
-from ..functional import moe
-from ..routing import Router
+from ..routing import Gating
 from ..sharding import Share
 from ..weights import Experts
 from .architectures import Architecture, read_architecture
 from .block import ROUTER, Block
 from .files import Checkpoint
+from .layer import IDS, LoadedLayer
 from .projections import as_experts, read_routed, read_shared
 from .shares import read_share
-
-_IDS = (torch.int32, torch.int64)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class LoadedLayer:
-    """A model's MoE block. Call it to run all of it, or hand its parts to `moe`.
-
-    Attributes:
-        router_weight, router_bias: [E, H] and [E]; the logits are `linear(x, router_weight, router_bias)`.
-        choice_bias: [E], added to the scores for the choice only.
-        expert_table: [vocabulary, K], in layers that choose by token id: `expert_ids=expert_table[token_ids]`.
-        shared_gate: [H], where the shared expert is gated: `shared_scale=sigmoid(x @ shared_gate)`.
-    """
-
-    experts: Experts
-    router: Router
-    router_weight: torch.Tensor
-    router_bias: torch.Tensor | None = None
-    choice_bias: torch.Tensor | None = None
-    expert_table: torch.Tensor | None = None
-    shared_gate: torch.Tensor | None = None
-
-    def __call__(self, x: torch.Tensor, *, token_ids: torch.Tensor | None = None, **options: Any) -> torch.Tensor:
-        """The block's output for x [T, H], with logits in fp32. `options` go to `moe`."""
-        return moe(**moe_arguments(self, x, token_ids), **options)
-
-
-def moe_arguments(layer: LoadedLayer, x: torch.Tensor, token_ids: torch.Tensor | None) -> dict[str, Any]:
-    check_tensor("x", x, ("T", layer.experts.hidden_size), dense.DTYPES, layer.router_weight.device)
-    exact = x.float()
-    bias = None if layer.router_bias is None else layer.router_bias.float()
-    logits = torch.nn.functional.linear(exact, layer.router_weight.float(), bias)
-    arguments = {"x": x, "logits": logits, "router": layer.router, "experts": layer.experts}
-    if layer.choice_bias is not None:
-        arguments["choice_bias"] = layer.choice_bias
-    if layer.expert_table is not None:
-        if token_ids is None:
-            raise bad_value("token_ids", "a tensor [T], as this layer chooses its experts by token id", None)
-        check_tensor("token_ids", token_ids, (len(x),), _IDS, x.device)
-        arguments["expert_ids"] = layer.expert_table.index_select(0, token_ids)
-    if layer.shared_gate is not None:
-        arguments["shared_scale"] = (exact @ layer.shared_gate.float()).sigmoid()
-    return arguments
 
 
 def load_experts(
@@ -92,6 +48,10 @@ def load_experts(
     block = Block(checkpoint, layer, device)
     router_weight = block.load_checked(ROUTER, ("E", "H"), dense.DTYPES)
     count, hidden = router_weight.shape
+    try:
+        check_route(RouteCall(Gating(router_weight.new_empty(0, count), architecture.router), None))
+    except ValueError as error:
+        raise ValueError(f"{checkpoint.config_path}: does not fit the {count} experts stored ({error})") from error
     experts = _read_experts(block, architecture, count, share)
     if (experts.total_experts, experts.hidden_size) != (count, hidden):
         expected = [experts.total_experts, experts.hidden_size]
@@ -101,7 +61,7 @@ def load_experts(
     if architecture.router_bias:
         parts["router_bias"] = block.load_checked(["router.bias"], (count,), dense.DTYPES)
     if block.find("gate.tid2eid"):
-        parts["expert_table"] = block.load_checked(["gate.tid2eid"], ("vocabulary", architecture.router.top_k), _IDS)
+        parts["expert_table"] = block.load_checked(["gate.tid2eid"], ("vocabulary", architecture.router.top_k), IDS)
     elif architecture.choice_bias:
         parts["choice_bias"] = block.load_checked(["gate.e_score_correction_bias", "gate.bias"], (count,), dense.DTYPES)
     if architecture.shared_gate:

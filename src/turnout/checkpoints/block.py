@@ -15,8 +15,10 @@ _NOT_NEEDED = ("activation_scale", "input_scale")  # activations are scaled as t
 
 class Block:
     def __init__(self, checkpoint: Checkpoint, layer: int, device: torch.device) -> None:
-        files = checkpoint.locate_tensors()
+        self._listing, files = checkpoint.locate_tensors()
         prefixes = {int(match[2]): match[1] for match in map(_ROUTER_NAME.fullmatch, files) if match}
+        if not prefixes:
+            raise ValueError(f"{self._listing}: none of its {len(files)} tensors is the router of an MoE block")
         if layer not in prefixes:
             raise bad_value("layer", f"one that has experts in {checkpoint.source} ({_list(sorted(prefixes))})", layer)
         self._checkpoint, self._prefix, self.device = checkpoint, prefixes[layer], device
@@ -78,8 +80,8 @@ class Block:
             raise self.error(min(self._unread), "a tensor that this architecture is not known to have")
 
     def error(self, name: str, problem: object) -> ValueError:
-        file = f"/{self._files[name]}" if name in self._files else ""
-        return ValueError(f"{self._checkpoint.source}{file}: {self._prefix}{name}: {problem}")
+        file = self._listing.parent / self._files[name] if name in self._files else self._listing
+        return ValueError(f"{file}: {self._prefix}{name}: {problem}")
 
     def _read(self, name: str) -> torch.Tensor:
         self._unread.discard(name)
@@ -89,4 +91,4 @@ class Block:
 def _list(layers: list[int]) -> str:
     if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
         return f"{layers[0]} to {layers[-1]}"
-    return ", ".join(map(str, layers)) or "none has"
+    return ", ".join(map(str, layers))

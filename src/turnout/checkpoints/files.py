@@ -1,17 +1,16 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub. Each is fetched and opened when first needed."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from ..errors import bad_type, bad_value
+from .reading import existing, json_fields, open_tensors
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class Checkpoint:
@@ -28,19 +27,21 @@ class Checkpoint:
         if self._folder is None:
             self._revision = self.config_path.parent.name  # the commit, so that all files are of one version
 
-    def locate_tensors(self) -> dict[str, str]:
-        """The file that holds each tensor."""
+    def locate_tensors(self) -> tuple[Path, dict[str, str]]:
+        """The file that lists the tensors, and the name of the file that holds each."""
         try:
-            return dict.fromkeys(self._open(SINGLE).keys(), SINGLE)
+            return self._fetch(SINGLE), dict.fromkeys(self._open(SINGLE).keys(), SINGLE)
         except FileNotFoundError as no_single:
             try:
                 path = self._fetch(INDEX)
             except FileNotFoundError as no_index:
                 raise FileNotFoundError(f"found no safetensors weights. {no_single}. {no_index}") from no_index
-        files = read_json(path).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-            raise ValueError(f"{path}: expected a 'weight_map' from tensor names to file names")
-        return files
+        with json_fields(path) as index:
+            files = index.get("weight_map", dict)
+            for name, file in files.items():
+                if not isinstance(file, str) or not file:
+                    raise bad_value(f"weight_map: {name}", "a file name", repr(file))
+        return path, files
 
     def read(self, file: str, name: str) -> torch.Tensor:
         """The result may be a view of the file."""
@@ -51,32 +52,13 @@ class Checkpoint:
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:
-            path = self._fetch(file)
-            try:
-                self._opened[file] = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise ValueError(f"{path}: {_diagnose(path)} ({error})") from error
+            self._opened[file] = open_tensors(self._fetch(file))
         return self._opened[file]
 
     def _fetch(self, file: str) -> Path:
         if self._folder is None:
             return _download(self.source, file, self._revision)
-        path = self._folder / file
-        if not path.is_file():
-            raise FileNotFoundError(f"{path}: no such file")
-        return path
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    raw = path.read_bytes()
-    try:
-        # Only ASCII fields are used, so a stray byte in another one does no harm.
-        found = json.loads(raw.decode(json.detect_encoding(raw), errors="replace"))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}: not valid JSON ({error})") from error
-    if not isinstance(found, dict):
-        raise ValueError(f"{path}: expected a JSON object, got a {type(found).__name__}")
-    return found
+        return existing(self._folder / file)
 
 
 def _folder_of(source: str | os.PathLike[str]) -> Path | None:
@@ -98,10 +80,3 @@ def _download(repository: str, file: str, revision: str | None) -> Path:
         return Path(hub.hf_hub_download(repository, file, revision=revision))
     except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError, hub.errors.HFValidationError) as error:
         raise FileNotFoundError(f"{repository}: not a folder, and the hub did not give {file} ({error})") from error
-
-
-def _diagnose(path: Path) -> str:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            return "a Git LFS pointer in place of the weights; run `git lfs pull`"
-    return f"truncated or damaged, at {path.stat().st_size} bytes"

@@ -8,6 +8,10 @@ import torch
 from ..errors import bad_value, check_int, check_type
 from .experts import ExpertsModule, named_projections
 
+# Steps in a module's path that torch.compile, activation checkpointing and FSDP add.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_DATA_PARALLEL = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
+
 
 class Factors(torch.nn.Module):
     """One projection's LoRA: `a` [E, rank, in] and `b` [E, out, rank], with b's rows in the checkpoint's order."""
@@ -53,13 +57,15 @@ def add_lora(model: torch.nn.Module, rank: int, *, alpha: float | None = None, f
 
 
 def find_sites(model: torch.nn.Module) -> dict[str, Site]:
-    """By their paths in the model, without what `torch.compile` and PEFT wrap around it."""
+    """By their paths in the model, without what PyTorch and PEFT wrap around it and its parts."""
     check_type("model", model, torch.nn.Module)
-    model = getattr(model, "_orig_mod", model)
+    while hasattr(model, "_orig_mod") or isinstance(model, _DATA_PARALLEL):
+        model = next(model.children())
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     shared = {module.shared for module in model.modules() if isinstance(module, ExpertsModule)}
     sites = {}
-    for path, module in model.named_modules():
+    for wrapped_path, module in model.named_modules():
+        path = ".".join(step for step in wrapped_path.split(".") if step not in _WRAPPERS)
         if isinstance(module, ExpertsModule) and module not in shared:
             weights = named_projections(module.as_experts())
             shapes = {name: weight.shape for name, weight in weights.items()}
@@ -92,6 +98,8 @@ def attach(
         module = sites[path].module
         if "adapter" in module._modules:
             raise bad_value("model", "one without LoRA on its experts", f"an adapter on {path!r}")
+        if sites[path].device.type == "meta":
+            raise bad_value("model", "one whose experts are in memory", f"{path!r} on the meta device, or offloaded")
         if is_hooked(module):
             _require_turnout(module)
     if freeze:
@@ -101,6 +109,15 @@ def attach(
         module.adapter = torch.nn.ModuleDict(each)
         if is_hooked(module):
             module.register_forward_pre_hook(_require_turnout)
+    save_under_own_names(model)
+
+
+def save_under_own_names(model: torch.nn.Module) -> None:
+    """Stops `save_pretrained` from renaming keys to the original checkpoint's. `Trainer` resumes without renaming
+    them back, and would leave out what we added."""
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            vars(module)["_weight_conversions"] = []
 
 
 def _require_turnout(module: Any, args: Any = None) -> None:

@@ -40,7 +40,7 @@ class ExpertsModule(PinnedDtypes):
         self._hold(experts)
         self.shared = None if experts.shared is None else ExpertsModule(experts.shared)
         self._placement = experts.placement
-        self.register_buffer("placement_map", getattr(experts.placement, "map", None), persistent=False)
+        self.register_buffer("placement_map", getattr(experts.placement, "map", None))
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`apply_experts` for x [T, H], and ids and weights [T, K]. The result has the dtype of x."""
@@ -52,7 +52,7 @@ class ExpertsModule(PinnedDtypes):
         if placement is not None and placement.map is not None:
             placement = replace(placement, map=self._buffers["placement_map"])
         shared = None if self.shared is None else self.shared.as_experts()
-        weights = self._weights(self._parameters, self._format, self._modules.get("adapter"))
+        weights = self._weights(self._tensors(), self._format, self._modules.get("adapter"))
         return self._kind(*weights, placement=placement, shared=shared, **self._options)
 
     def prepare(self) -> Self:
@@ -83,7 +83,11 @@ class ExpertsModule(PinnedDtypes):
 
     def _routed(self) -> Experts:
         """Without the shared expert, the placement and LoRA."""
-        return self._kind(*self._weights(self._parameters, self._format), **self._options)
+        return self._kind(*self._weights(self._tensors(), self._format), **self._options)
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """Read as attributes, since FSDP and parametrisations take tensors out of `_parameters`."""
+        return {name: getattr(self, name) for name in self._names}
 
     def _weights(self, tensors: Any, format: str, adapter: Any = None) -> tuple[Any, Weight]:
         """`gate_up` and `down`."""
@@ -111,7 +115,9 @@ class ExpertsModule(PinnedDtypes):
         self._kind, self._format, self._options = type(experts), experts.down.format, _options_of(experts)
         self._blocks = {name: weight.block for name, weight in named_projections(experts).items()}
         self._parameters.clear()
-        for name, tensor in _tensors_of(experts).items():
+        tensors = _tensors_of(experts)
+        self._names = tuple(tensors)
+        for name, tensor in tensors.items():
             self.register_parameter(name, torch.nn.Parameter(tensor.detach(), requires_grad=self._format == "dense"))
 
     def _pinned(self) -> Iterable[torch.Tensor | None]:
@@ -145,7 +151,8 @@ class ExpertsModule(PinnedDtypes):
             shape, dtype = torch.Size((count, outputs, inputs // GROUP, *pairs)), torch.uint8
         if not isinstance(tensor, torch.Tensor):
             return f"{name}: expected a tensor, got {type(tensor).__name__}"
-        are_codes = dtype.itemsize == 1 or (tensor.itemsize == 1 and not name.endswith("_scale_inv"))
+        is_e8m0_scale = tensor.dtype == torch.float8_e8m0fnu and name.endswith("_scale_inv")
+        are_codes = dtype.itemsize == 1 or (tensor.itemsize == 1 and not is_e8m0_scale)
         if tensor.shape != shape or (are_codes and tensor.dtype != dtype):
             return f"{name}: expected {dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
         return None

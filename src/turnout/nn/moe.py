@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..activations import Activation
-from ..checkpoints import LoadedLayer, moe_arguments
+from ..checkpoints.layer import LoadedLayer, moe_arguments
 from ..errors import bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats import dense
 from ..functional import apply_experts, moe, route
@@ -114,8 +114,7 @@ class MoE(torch.nn.Module):
             check_tensor("token_ids", token_ids, x.shape[:-1], (torch.int32, torch.int64), x.device)
             token_ids = token_ids.reshape(-1)
 
-        with torch.autocast(x.device.type, enabled=False):
-            arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids)
+        arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids)
         if not return_loss:
             return moe(**arguments, **options).view(x.shape)
 

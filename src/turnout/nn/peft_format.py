@@ -5,24 +5,27 @@ targeted parameters, the first innermost, so a key has one "base_layer" for each
 """
 
 import json
+import math
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from ..checkpoints.files import read_json
+from ..checkpoints.reading import Fields, json_fields, of_kind, open_tensors
 from ..errors import bad_value
+from ..formats import dense
 from .adapters import Factors, Site, attach, find_sites
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _UNSUPPORTED = ("use_dora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens", "layer_replication")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base weights too
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the base weights too
+
+_Setting = list[tuple[re.Pattern[str], Any]]  # the first pattern that matches a target gives its value
 
 
 def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -49,7 +52,7 @@ def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwri
         "target_modules": [],
         "target_parameters": list(targets),
     }
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     if not overwrite and ((folder / CONFIG).exists() or (folder / WEIGHTS).exists()):
         raise FileExistsError(f"{folder}: holds an adapter already; pass overwrite=True to replace it")
     folder.mkdir(parents=True, exist_ok=True)
@@ -62,50 +65,68 @@ def load_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, freeze:
 
     An adapter that holds anything but LoRA for routed experts is refused, and the model is left as it was.
     """
-    sites, folder = find_sites(model), Path(folder)
-    config = _read_config(folder / CONFIG)
-    try:
-        tensors = load_file(folder / WEIGHTS)
-    except SafetensorError as error:
-        raise ValueError(f"{folder / WEIGHTS}: truncated or damaged ({error})") from error
+    sites, folder = find_sites(model), Path(folder).expanduser()
+    config, file = _read_config(folder / CONFIG), open_tensors(folder / WEIGHTS)
+    tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - it is no dict
 
     factors: dict[str, dict[str, Factors]] = {}
     for path, site in sites.items():
-        names = [name for name in site.shapes if _is_targeted(_join(path, name), config["target_parameters"])]
+        names = [name for name in site.shapes if config.covers(_join(path, name))]
         for name, key in _keys(path, names).items():
-            rank, alpha = (_setting(config, field, _join(path, name)) for field in ("r", "lora_alpha"))
+            rank, scale = config.rank_and_scale(_join(path, name))
             a, b = _take_factors(tensors, key, site, name, rank, folder / WEIGHTS)
-            factors.setdefault(path, {})[name] = Factors(
-                a, b, alpha / (rank**0.5 if config.get("use_rslora") else rank)
-            )
+            factors.setdefault(path, {})[name] = Factors(a, b, scale)
     if tensors or not factors:
         got = f"{len(tensors)} other tensors, such as {next(iter(tensors))}" if tensors else "none"
         raise bad_value(str(folder / WEIGHTS), "only LoRA factors for this model's routed experts", got)
     attach(model, sites, factors, freeze)
 
 
-def _read_config(file: Path) -> dict[str, Any]:
-    config = read_json(file)
-    if config.get("peft_type") != "LORA":
-        raise bad_value(f"{file}: peft_type", "'LORA'", repr(config.get("peft_type")))
-    for field in _UNSUPPORTED:
-        if config.get(field):
-            raise bad_value(f"{file}: {field}", "it to be off", repr(config[field]))
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
-        raise bad_value(f"{file}: init_lora_weights", "one that leaves the weights alone", config["init_lora_weights"])
-    for field, kinds in (("r", int), ("lora_alpha", int | float), ("target_parameters", list)):
-        if not isinstance(config.get(field), kinds) or not config[field]:
-            raise bad_value(f"{file}: {field}", "it to be set, for LoRA on experts", repr(config.get(field)))
-    return config
+class _Config(NamedTuple):
+    targets: list[str]  # endings of parameters' paths
+    ranks: _Setting
+    alphas: _Setting
+    is_rank_stabilised: bool
+
+    def covers(self, target: str) -> bool:
+        return any(f".{target}".endswith(f".{ending}") for ending in self.targets)
+
+    def rank_and_scale(self, target: str) -> tuple[int, float]:
+        rank, alpha = (
+            next(value for pattern, value in setting if pattern.fullmatch(target))
+            for setting in (self.ranks, self.alphas)
+        )
+        return rank, alpha / (rank**0.5 if self.is_rank_stabilised else rank)
 
 
-def _is_targeted(target: str, endings: list[str]) -> bool:
-    return any(f".{target}".endswith(f".{ending}") for ending in endings)
+def _read_config(path: Path) -> _Config:
+    with json_fields(path) as fields:
+        fields.choose("peft_type", ("LORA",))
+        for key in _UNSUPPORTED:
+            if fields.find(key):
+                raise bad_value(key, "it to be off", repr(fields.find(key)))
+        if (start := fields.find("init_lora_weights")) not in _PLAIN_STARTS:
+            raise bad_value("init_lora_weights", "one that leaves the weights alone", repr(start))
+        return _Config(
+            [of_kind("target_parameters", target, str) for target in fields.get("target_parameters", list)],
+            _read_setting(fields, "r", "rank_pattern", int),
+            _read_setting(fields, "lora_alpha", "alpha_pattern", float),
+            fields.get("use_rslora", bool, False),
+        )
 
 
-def _setting(config: dict[str, Any], field: str, target: str) -> Any:
-    patterns = config.get("rank_pattern" if field == "r" else "alpha_pattern") or {}
-    return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", target)), config[field])
+def _read_setting(fields: Fields, key: str, exceptions: str, kind: type) -> _Setting:
+    given = [(exceptions, *entry) for entry in fields.get(exceptions, dict, {}).items()]
+    setting = []
+    for name, pattern, value in (*given, (key, ".*", fields.get(key, kind))):
+        value = of_kind(name, value, kind)
+        if not 0 < value < math.inf:
+            raise bad_value(name, "a positive number", value)
+        try:
+            setting.append((re.compile(rf"(.*\.)?({pattern})"), value))
+        except re.error as error:
+            raise bad_value(name, "regular expressions as keys", f"{pattern!r} ({error.msg})") from error
+    return setting
 
 
 def _take_factors(
@@ -116,6 +137,8 @@ def _take_factors(
         if tensor is None or tensor.shape != shape:
             got = "no such tensor" if tensor is None else list(tensor.shape)
             raise bad_value(f"{file}: {key}.lora_{letter}.weight", f"shape {list(shape)}", got)
+        if tensor.dtype not in (*dense.DTYPES, torch.float64):
+            raise bad_value(f"{file}: {key}.lora_{letter}.weight", "floating-point values", tensor.dtype)
         return tensor.to(site.device, torch.float32, copy=True)
 
     experts, outputs, inputs = site.shapes[name]

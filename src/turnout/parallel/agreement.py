@@ -1,6 +1,7 @@
 """Ranks compare their calls before any data moves, since a collective that they disagree on hangs or corrupts."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch.distributed as dist
 
 from ..calls import LayerCall, inputs, result_dtype
 from ..errors import bad_value
-from ..routing import Gating, top_k_of
+from ..routing import Gating, Routing, top_k_of
+from ..sharding import held_channels
 from .groups import gather_on_host
 
 _ERROR_CHARACTERS = 160  # JSON may need 12 bytes for one
@@ -27,7 +29,7 @@ def agree(call: LayerCall, exchange: str, group: dist.ProcessGroup) -> list[tupl
     placement = experts.placement
     first = 0 if placement is None else placement.offset
     held = [first, first + experts.num_experts] if placement is None or placement.map is None else None
-    reports = gather_on_host({"facts": _facts(call, exchange), "held": held}, group)
+    reports = gather_on_host({"facts": _facts(call, exchange), "held": held, "channels": held_channels(experts)}, group)
     for rank, report in enumerate(reports):
         if "error" in report:
             raise ValueError(f"rank {rank} of the group could not run this call ({report['error']})")
@@ -38,7 +40,7 @@ def agree(call: LayerCall, exchange: str, group: dist.ProcessGroup) -> list[tupl
     if any(report["held"] is None for report in reports):
         return []
     runs = [(report["held"][0], report["held"][1]) for report in reports]
-    _check_cover(runs, experts.total_experts)
+    _check_cover(runs, [report["channels"] for report in reports], experts.total_experts)
     return runs
 
 
@@ -54,6 +56,7 @@ def _facts(call: LayerCall, exchange: str) -> dict[str, Any]:
         "experts.total_experts": experts.total_experts,
         "top_k": top_k_of(routing),
         "router": repr(routing.router) if isinstance(routing, Gating) else None,
+        "choice_bias, expert_ids and expert_scale": _given(routing),
         "dtype of the logits or route weights": str(scores.dtype),
         "experts.activation": repr(experts.activation),
         "experts.weight_on": experts.weight_on,
@@ -61,25 +64,44 @@ def _facts(call: LayerCall, exchange: str) -> dict[str, Any]:
         "experts.shared": shared and f"one of intermediate size {shared.intermediate_size}",
         "out_dtype": str(result_dtype(call)),
         "precision": call.precision,
+        "batch_invariant": call.batch_invariant,
         "requires_grad": _wanted_gradients(call) if torch.is_grad_enabled() else [],
     }
+
+
+def _given(routing: Routing | Gating) -> list[str]:
+    return [
+        name for name in Gating._field_defaults if isinstance(routing, Gating) and getattr(routing, name) is not None
+    ]
 
 
 def _wanted_gradients(call: LayerCall) -> list[str]:
     """These decide which collectives the backward pass runs."""
     routing = call.routing
+    if isinstance(routing, Gating):
+        routing = routing._replace(choice_bias=None)  # it never gets a gradient
     named = {"x": call.x} | (routing._asdict() if isinstance(routing, Gating) else vars(routing))
     wanted = [name for name, value in named.items() if getattr(value, "requires_grad", False)]
     if wanted:
         return wanted
-    routed = call._replace(experts=replace(call.experts, shared=None), shared_scale=None)
+    routed = call._replace(routing=routing, experts=replace(call.experts, shared=None), shared_scale=None)
     return ["experts"] if any(tensor.requires_grad for tensor in inputs(routed)) else []
 
 
-def _check_cover(runs: list[tuple[int, int]], total: int) -> None:
-    """Runs must follow each other from 0 to `total`. Tensor-parallel ranks hold the same one."""
-    holders = Counter(runs)
-    starts, stops = zip(*sorted(holders), strict=True)
-    if (*starts, total) != (0, *stops) or len(set(holders.values())) > 1:
-        got = ", ".join(f"{start} to {stop - 1}" for start, stop in runs)
+def _check_cover(runs: list[tuple[int, int]], channels: list[list[int]], total: int) -> None:
+    """Tensor-parallel ranks hold the same run, and different channels of it."""
+    holders = defaultdict(list)
+    for run, (start, stop, _) in zip(runs, channels, strict=True):
+        holders[run].append((start, stop))
+    size = channels[0][2]
+    if not _tile(holders, total) or not all(_tile(spans, size) for spans in holders.values()):
+        got = ", ".join(
+            f"{first} to {last - 1}" + (f" (channels {start} to {stop - 1})" if stop - start != size else "")
+            for (first, last), (start, stop, _) in zip(runs, channels, strict=True)
+        )
         raise bad_value("experts.placement", f"shares that cover the {total} experts once", f"experts {got}")
+
+
+def _tile(spans: Iterable[tuple[int, int]], size: int) -> bool:
+    starts, stops = zip(*sorted(spans), strict=True)
+    return (*starts, size) == (0, *stops)

@@ -59,11 +59,11 @@ def _checked(arguments: dict[str, Any], exchange: str, check: bool, ranks: int) 
     check_choice("check (with all_to_all)", check, (True,))
     if placement is not None and placement.map is not None:
         raise bad_value("experts.placement", "a run of experts, for all_to_all", "a map")
-    if call.backend is not None or call.max_scratch_bytes is not None:
-        _check_runnable(_routed_only(call))
+    _check_runnable(_routed_only(call))
     return call
 
 
+@torch.compiler.disable
 def _check_runnable(call: LayerCall) -> None:
     """Once the tokens have moved, only the ranks that got some would raise, and the others would wait for them."""
     probe = resized(call, dispatch.CHUNK_STEP)

@@ -9,42 +9,57 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from ...errors import bad_value, check_type
 from ...functional import apply_experts
 from ...nn import ExpertsModule
-from ...nn.adapters import is_hooked
+from ...nn.adapters import is_hooked, save_under_own_names
 from ...nn.experts import check_format
 from ...routing import Routing
 from .experts import read_experts
 from .mxfp4 import Chooser, prepare_experts
+from .watching import QUANTIZED, watch_models
 
 __all__ = ["quantize_experts", "register"]
 
 
 def register() -> None:
-    """Makes `experts_implementation="turnout"` a valid choice. Models that do not ask for it are not affected."""
+    """Makes `experts_implementation="turnout"` a valid choice. Models that do not ask for it are not affected.
+
+    A model that asks for it, but whose experts do not use transformers' hook, gives a warning.
+    """
     ALL_EXPERTS_FUNCTIONS.register("turnout", _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("turnout", _forward)
     AUTO_QUANTIZER_MAPPING["mxfp4"] = Chooser
+    watch_models()
 
 
 def quantize_experts(model: PreTrainedModel, format: str) -> None:
     """Replaces the model's routed experts, in place, with frozen ones in "fp8_block" or "mxfp4".
 
     Experts that have the format already keep their values. Those of a bf16 model are prepared. `from_pretrained`
-    cannot read the result back.
+    refuses the result, once `register` has been called.
     """
     check_type("model", model, PreTrainedModel)
-    names = [name for name, module in model.named_modules() if is_hooked(module)]
+    if getattr(model.config, "distributed_config", None) is not None:
+        raise NotImplementedError("quantize_experts is not built for a model with a distributed_config")
+    names = [name for name, module in model.named_modules() if is_hooked(module) or isinstance(module, ExpertsModule)]
     if not names:
         raise bad_value("model", "one with experts that use transformers' experts hook", type(model).__name__)
     for name in names:  # all are checked before the first is changed
         module = model.get_submodule(name)
         if "adapter" in module._modules:
             raise bad_value("model", "one without LoRA, which is added after quantising", f"an adapter on {name}")
-        if module.down_proj.is_meta:
+        if any(parameter.is_meta for parameter in module.parameters()):
             raise bad_value("model", "one whose experts are in memory", f"{name} on the meta device, or offloaded")
-        check_format(read_experts(module), format)
+        check_format(_as_module(module).as_experts(), format)
     for name in names:
-        model.set_submodule(name, ExpertsModule(read_experts(model.get_submodule(name))).quantize(format))
+        module = model.get_submodule(name)
+        if is_hooked(module) or not _as_module(module).as_experts().down.format.startswith(format):
+            model.set_submodule(name, _as_module(module).quantize(format))
+            setattr(model.config, QUANTIZED, format)
     prepare_experts(model)
+    save_under_own_names(model)
+
+
+def _as_module(module: torch.nn.Module) -> ExpertsModule:
+    return module if isinstance(module, ExpertsModule) else ExpertsModule(read_experts(module))
 
 
 def _forward(

@@ -1,0 +1,63 @@
+"""A whole MoE block as a record: the router's projection beside the experts."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import bad_value, check_tensor
+from ..formats import dense
+from ..functional import moe
+from ..routing import Router
+from ..weights import Experts
+
+IDS = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoadedLayer:
+    """A model's MoE block. Call it to run all of it, or hand its parts to `moe`.
+
+    Attributes:
+        router_weight, router_bias: [E, H] and [E]; the logits are `linear(x, router_weight, router_bias)`.
+        choice_bias: [E], added to the scores for the choice only.
+        expert_table: [vocabulary, K], in layers that choose by token id: `expert_ids=expert_table[token_ids]`.
+        shared_gate: [H], where the shared expert is gated: `shared_scale=sigmoid(x @ shared_gate)`.
+    """
+
+    experts: Experts
+    router: Router
+    router_weight: torch.Tensor
+    router_bias: torch.Tensor | None = None
+    choice_bias: torch.Tensor | None = None
+    expert_table: torch.Tensor | None = None
+    shared_gate: torch.Tensor | None = None
+
+    def __call__(self, x: torch.Tensor, *, token_ids: torch.Tensor | None = None, **options: Any) -> torch.Tensor:
+        """The block's output for x [T, H], with logits in fp32. `options` go to `moe`."""
+        return moe(**moe_arguments(self, x, token_ids), **options)
+
+
+def moe_arguments(layer: LoadedLayer, x: torch.Tensor, token_ids: torch.Tensor | None) -> dict[str, Any]:
+    check_tensor("x", x, ("T", layer.experts.hidden_size), dense.DTYPES, layer.router_weight.device)
+    exact = x.float()
+    bias = None if layer.router_bias is None else layer.router_bias.float()
+    with _without_autocast(x.device):  # logits in 16 bits would choose other experts
+        logits = torch.nn.functional.linear(exact, layer.router_weight.float(), bias)
+        shared_scale = None if layer.shared_gate is None else (exact @ layer.shared_gate.float()).sigmoid()
+    arguments = {"x": x, "logits": logits, "router": layer.router, "experts": layer.experts}
+    if layer.choice_bias is not None:
+        arguments["choice_bias"] = layer.choice_bias
+    if layer.expert_table is not None:
+        if token_ids is None:
+            raise bad_value("token_ids", "a tensor [T], as this layer chooses its experts by token id", None)
+        check_tensor("token_ids", token_ids, (len(x),), IDS, x.device)
+        arguments["expert_ids"] = layer.expert_table.index_select(0, token_ids)
+    if shared_scale is not None:
+        arguments["shared_scale"] = shared_scale
+    return arguments
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

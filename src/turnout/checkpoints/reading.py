@@ -1,0 +1,92 @@
+"""Opening one JSON or safetensors file. What is wrong with it is reported with its path and the cause."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+_STAND_INS = {
+    b"version https://git-lfs": "a Git LFS pointer in place of the file; run `git lfs pull`",
+    b"<!doctype html": "a web page in place of the file; download it again",
+    b"<html": "a web page in place of the file; download it again",
+}
+
+
+class Fields:
+    """Checked access to a JSON object. A field that has no `default` must be there, and null counts as missing."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        """A dot in `key` steps into an object."""
+        value = self.find(key)
+        if value is None:
+            value = default
+        if value is None:
+            raise ValueError(f"{key}: missing")
+        return of_kind(key, value, kind)
+
+    def choose(self, key: str, choices: Collection[str], default: str | None = None) -> str:
+        value = self.get(key, str, default)
+        if value not in choices:
+            raise ValueError(f"{key}: {value!r} is not supported; expected one of {', '.join(sorted(choices))}")
+        return value
+
+    def find(self, key: str) -> Any:
+        value: Any = self._fields
+        for step in key.split("."):
+            value = value.get(step) if isinstance(value, dict) else None
+        return value
+
+
+def of_kind(name: str, value: Any, kind: type) -> Any:
+    """JSON has one kind of number, so tools write 2 and 2.0 for each other."""
+    if (kind, type(value)) == (int, float) and value.is_integer():
+        return int(value)
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        raise ValueError(f"{name}: expected {kind.__name__}, got {value!r:.80}")
+    return value
+
+
+@contextmanager
+def json_fields(path: Path) -> Iterator[Fields]:
+    """The file's fields. An error about them that is raised inside gains the file's path."""
+    raw = existing(path).read_bytes()
+    try:
+        # Only ASCII fields are used, so a stray byte in another one does no harm.
+        found = json.loads(raw.decode(json.detect_encoding(raw), errors="replace"))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}: {_diagnose(path) or f'not valid JSON ({error})'}") from error
+    try:
+        yield Fields(of_kind("the top level", found, dict))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def open_tensors(path: Path) -> Any:
+    cause = _diagnose(existing(path))  # first, as safetensors reports a file that it may not read as missing
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        cause = cause or f"truncated or damaged, at {path.stat().st_size} bytes ({error})"
+        raise ValueError(f"{path}: {cause}") from error
+
+
+def existing(path: Path) -> Path:
+    if not path.is_file():
+        link = f"; it is a link to {path.readlink()}" if path.is_symlink() else ""
+        raise FileNotFoundError(f"{path}: no such file{link}")
+    return path
+
+
+def _diagnose(path: Path) -> str | None:
+    """What a download that went wrong leaves behind."""
+    with path.open("rb") as file:
+        start = file.read(64).lower()
+    if not start:
+        return "the file is empty"
+    return next((cause for mark, cause in _STAND_INS.items() if start.lstrip().startswith(mark)), None)

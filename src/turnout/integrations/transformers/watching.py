@@ -1,0 +1,59 @@
+"""Two mistakes that transformers lets pass: asking for Turnout in vain, and loading experts that it cannot read."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ...nn import ExpertsModule
+from ...nn.adapters import is_hooked
+
+QUANTIZED = "turnout_quantized_experts"  # a field of the config, so that it is saved with the model
+
+
+@cache
+def watch_models() -> None:
+    """transformers has no hook for when a model is built or switched, so those two methods are wrapped."""
+    _follow("post_init", _check_new_model)
+    _follow("set_experts_implementation", _check_switch)
+
+
+def _follow(name: str, check: Callable[..., None]) -> None:
+    method = getattr(PreTrainedModel, name)
+
+    @wraps(method)
+    def checked(*args: Any, **options: Any) -> None:
+        method(*args, **options)
+        check(*args, **options)
+
+    setattr(PreTrainedModel, name, checked)
+
+
+def _check_new_model(model: PreTrainedModel) -> None:
+    if hasattr(model.config, QUANTIZED) and model.device.type == "meta":  # as it is in from_pretrained
+        raise NotImplementedError(
+            f"{model.name_or_path}: saved after quantize_experts, which from_pretrained cannot read back. Load the "
+            "original model and quantise it again; load_state_dict then takes these weights."
+        )
+    if model.config._experts_implementation == "turnout":
+        _warn_of_unhooked_experts(model)
+
+
+def _check_switch(model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:
+    wanted = experts_implementation.values() if isinstance(experts_implementation, dict) else [experts_implementation]
+    if set(wanted) == {"turnout"}:
+        _warn_of_unhooked_experts(model)
+
+
+def _warn_of_unhooked_experts(model: PreTrainedModel) -> None:
+    for path, module in model.named_modules():
+        is_experts = path.rpartition(".")[2] == "experts"
+        if is_experts and not any(is_hooked(part) or isinstance(part, ExpertsModule) for part in module.modules()):
+            warnings.warn(
+                f"Turnout does not run the experts of {model.config.model_type!r}: {type(module).__name__} does not "
+                "use transformers' experts hook, so the model's own code runs.",
+                stacklevel=1,  # one place, so that the parts of a model do not each repeat it
+            )
+            return
