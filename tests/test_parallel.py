@@ -246,21 +246,23 @@ def test_experts_placed_by_a_map(ranks):
     ranks.run(check_map)
 
 
-def check_compiled():
+def check_compiled(options):
     whole, (x, logits) = layer(), batch(7)
-    mine = own_share(whole)
+    mine = own_share(whole, split="intermediate")
     x.requires_grad_()
 
     def forward(x):
-        return parallel.moe(x, logits, ROUTER, mine, check=False)
+        return parallel.moe(x, logits, ROUTER, mine, **options)
 
-    eager, compiled = forward(x), torch.compile(forward, backend="aot_eager", fullgraph=True)(x)
+    torch.compiler.reset()
+    eager, compiled = forward(x), torch.compile(forward, backend="aot_eager", fullgraph="check" in options)(x)
     testing.assert_rows_close(compiled.detach(), reference.moe(x, logits, ROUTER, whole).detach())
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (eager, compiled)))
 
 
-def test_the_unchecked_all_reduce_compiles_as_one_graph(ranks):
-    ranks.run(check_compiled)
+@pytest.mark.parametrize("options", [{"check": False}, {}, {"exchange": "all_to_all"}], ids=str)
+def test_it_compiles_and_as_one_graph_if_unchecked(ranks, options):
+    ranks.run(check_compiled, options)
 
 
 def check_modes(exchange):

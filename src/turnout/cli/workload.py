@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoints import LoadedLayer, load_experts, moe_arguments
+from ..checkpoints import load_experts
+from ..checkpoints.layer import LoadedLayer, moe_arguments
 from ..device import gpu_of
 from ..errors import bad_value
 from ..formats import fp8_block

@@ -16,6 +16,12 @@ from ..weights import Experts, Weight
 from .experts import ExpertsModule
 from .pinned import PinnedDtypes
 
+_LOG_SCORES = {  # up to a constant for each token
+    "softmax": lambda logits: logits,
+    "sigmoid": F.logsigmoid,
+    "sqrt_softplus": lambda logits: F.softplus(logits.clamp(min=-80)).log() / 2,
+}
+
 
 class MoE(torch.nn.Module):
     """A Mixture-of-Experts block with new weights, initialised as those of `torch.nn.Linear` are.
@@ -165,11 +171,7 @@ def _balance_loss(logits: torch.Tensor, ids: torch.Tensor, router: Router, mask:
     tokens, count = logits.shape
     kept = logits.new_ones(tokens, 1, dtype=torch.bool) if mask is None else mask.reshape(-1, 1)
     logits = logits.where(kept, 0)  # padding may be NaN
-    if router.score == "sqrt_softplus":
-        logits = F.softplus(logits.clamp(min=-80)).log() / 2
-    elif router.score == "sigmoid":
-        logits = F.logsigmoid(logits)
-    scores = logits.softmax(1).where(kept, 0).sum(0) / kept.sum().clamp(min=1)
+    scores = _LOG_SCORES[router.score](logits).softmax(1).where(kept, 0).sum(0) / kept.sum().clamp(min=1)
 
     counted = (kept & (ids >= 0)).flatten().int()
     routes = counted.new_zeros(count).scatter_add(0, ids.flatten().clamp(min=0).long(), counted)

@@ -22,7 +22,6 @@ def report_failure(error: Exception, group: dist.ProcessGroup) -> None:
     gather_on_host({"error": f"{type(error).__name__}: {error}"[:_ERROR_CHARACTERS]}, group)
 
 
-@torch.compiler.disable
 def agree(call: LayerCall, exchange: str, group: dist.ProcessGroup) -> list[tuple[int, int]]:
     """Raises on every rank or on none. Returns each rank's run of experts, unless one has a map in place of a run."""
     experts = call.experts

@@ -19,6 +19,11 @@ from .groups import Group, process_group
 
 
 def run(arguments: dict[str, Any], group: Group | None, exchange: str, check: bool) -> torch.Tensor:
+    """Where the hosts talk, `torch.compile` is kept out of the whole call: it cannot resume in the middle of one."""
+    return (_run_untraced if check else _run)(arguments, group, exchange, check)
+
+
+def _run(arguments: dict[str, Any], group: Group | None, exchange: str, check: bool) -> torch.Tensor:
     group = process_group(group)
     try:
         check_type("check", check, bool)
@@ -36,6 +41,9 @@ def run(arguments: dict[str, Any], group: Group | None, exchange: str, check: bo
     if shared is not None:
         total = total + shared
     return total.to(result_dtype(call)) if call.out is None else call.out.copy_(total)
+
+
+_run_untraced = torch.compiler.disable(_run)
 
 
 def _checked(arguments: dict[str, Any], exchange: str, check: bool, ranks: int) -> LayerCall:
@@ -63,7 +71,6 @@ def _checked(arguments: dict[str, Any], exchange: str, check: bool, ranks: int) 
     return call
 
 
-@torch.compiler.disable
 def _check_runnable(call: LayerCall) -> None:
     """Once the tokens have moved, only the ranks that got some would raise, and the others would wait for them."""
     probe = resized(call, dispatch.CHUNK_STEP)
