@@ -1,6 +1,7 @@
 """`turnout.nn.MoE` and `ExpertsModule`."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -113,6 +114,13 @@ def test_a_wrong_state_dict_leaves_the_experts_alone(format, key, damage):
     assert_same(layer.experts.state_dict(), before)
 
 
+def test_a_prepared_layer_on_meta_is_filled_by_assignment():
+    layer, other = quantized(), quantized(seed=5)
+    layer.experts.prepare()
+    layer.to("meta").load_state_dict(other.state_dict(), assign=True)
+    testing.assert_rows_close(layer(X), other(X), limit=1e-5)
+
+
 def test_casts_spare_codes_scales_and_the_choice_bias():
     layer = MoE(HIDDEN, 128, 4, Router(2), choice_bias=True)
     layer.experts.quantize("fp8_block")
@@ -170,6 +178,7 @@ def test_compiles_under_autocast():
         ("router", lambda layer: MoE(8, 8, 4, 2)),
         ("num_experts", lambda layer: MoE(8, 8, 1, Router(2))),
         ("x", lambda layer: layer(X[:, :64])),
+        ("router_weight", lambda layer: replace(layer._as_layer(), router_weight=layer.gate.weight.T)(X)),
         ("mask", lambda layer: layer(X, return_loss=True, mask=torch.ones(5, dtype=torch.bool))),
         ("return_loss", lambda layer: layer(X, mask=torch.ones(12, dtype=torch.bool))),
         ("format", lambda layer: layer.experts.quantize("mxfp4")),

@@ -40,7 +40,9 @@ class LoadedLayer:
 
 
 def moe_arguments(layer: LoadedLayer, x: torch.Tensor, token_ids: torch.Tensor | None) -> dict[str, Any]:
-    check_tensor("x", x, ("T", layer.experts.hidden_size), dense.DTYPES, layer.router_weight.device)
+    hidden = layer.experts.hidden_size
+    check_tensor("router_weight", layer.router_weight, (layer.experts.total_experts, hidden), dense.DTYPES)
+    check_tensor("x", x, ("T", hidden), dense.DTYPES, layer.router_weight.device)
     exact = x.float()
     bias = None if layer.router_bias is None else layer.router_bias.float()
     with _without_autocast(x.device):  # logits in 16 bits would choose other experts

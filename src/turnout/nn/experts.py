@@ -159,7 +159,8 @@ class ExpertsModule(PinnedDtypes):
 
     def _repack(self, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         held = self._routed()
-        tensors = {name: tensor.to(held.down.data.device) for name, tensor in given.items()}
+        device = None if held.down.data.is_meta else held.down.data.device  # `assign=True` fills a module on meta
+        tensors = {name: tensor.to(device) for name, tensor in given.items()}
         if len(tensors) < len(self._parameters):
             tensors = _tensors_of(unprepare(held)) | tensors
         options = self._options | {"layout": "interleaved"} if self._is_deinterleaved else self._options
