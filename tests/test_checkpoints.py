@@ -245,11 +245,11 @@ def test_an_index_of_the_wrong_form(folder, index, message):
         turnout.load_experts(folder, LAYER)
 
 
-def test_autocast_does_not_change_the_choice_of_experts(saved):
+def test_autocast_does_not_round_the_logits(saved):
     loaded, x = turnout.load_experts(saved[0], LAYER), testing.random_rows(200, HIDDEN)
     expected = loaded(x)
     with torch.autocast("cpu", torch.bfloat16):
-        testing.assert_rows_close(loaded(x), expected)
+        assert torch.equal(loaded(x), expected)
 
 
 @pytest.mark.parametrize(
