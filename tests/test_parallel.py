@@ -214,6 +214,24 @@ def test_a_mesh_and_both_splits_at_once(ranks):
     ranks.run(check_mesh)
 
 
+def check_doubled_shares():
+    whole, (x, logits), rank = layer(), batch(7), dist.get_rank()
+    half = dist.get_world_size() // 2
+    for split in ("experts", "intermediate"):  # shares for a smaller group, which was then not named
+        with pytest.raises(ValueError, match="shares that cover the 10 experts once"):
+            parallel.moe(x, logits, ROUTER, shard(whole, Share(rank % half, half, split=split)))
+    twice = shard(
+        shard(whole, Share(rank % half, half, split="intermediate")), Share(rank // half, 2, split="intermediate")
+    )
+    testing.assert_rows_close(parallel.moe(x, logits, ROUTER, twice), reference.moe(x, logits, ROUTER, whole))
+    with pytest.raises(ValueError, match="choice_bias, expert_ids and expert_scale: expected the same"):
+        parallel.moe(x, logits, ROUTER, twice, choice_bias=torch.ones(EXPERTS) if rank else None)
+
+
+def test_no_share_is_added_twice(ranks):
+    ranks.run(check_doubled_shares)
+
+
 def check_map():
     whole, (x, logits) = layer(), batch(7)
     held = torch.arange(dist.get_rank(), EXPERTS, dist.get_world_size())
@@ -228,21 +246,23 @@ def test_experts_placed_by_a_map(ranks):
     ranks.run(check_map)
 
 
-def check_compiled():
+def check_compiled(options):
     whole, (x, logits) = layer(), batch(7)
-    mine = own_share(whole)
+    mine = own_share(whole, split="intermediate")
     x.requires_grad_()
 
     def forward(x):
-        return parallel.moe(x, logits, ROUTER, mine, check=False)
+        return parallel.moe(x, logits, ROUTER, mine, **options)
 
-    eager, compiled = forward(x), torch.compile(forward, backend="aot_eager", fullgraph=True)(x)
+    torch.compiler.reset()
+    eager, compiled = forward(x), torch.compile(forward, backend="aot_eager", fullgraph="check" in options)(x)
     testing.assert_rows_close(compiled.detach(), reference.moe(x, logits, ROUTER, whole).detach())
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (eager, compiled)))
 
 
-def test_the_unchecked_all_reduce_compiles_as_one_graph(ranks):
-    ranks.run(check_compiled)
+@pytest.mark.parametrize("options", [{"check": False}, {}, {"exchange": "all_to_all"}], ids=str)
+def test_it_compiles_and_as_one_graph_if_unchecked(ranks, options):
+    ranks.run(check_compiled, options)
 
 
 def check_modes(exchange):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..activations import Activation
-from ..checkpoints import LoadedLayer, moe_arguments
+from ..checkpoints.layer import LoadedLayer, moe_arguments
 from ..errors import bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats import dense
 from ..functional import apply_experts, moe, route
@@ -15,6 +15,12 @@ from ..routing import MAX_EXPERTS, Router
 from ..weights import Experts, Weight
 from .experts import ExpertsModule
 from .pinned import PinnedDtypes
+
+_LOG_SCORES = {  # up to a constant for each token
+    "softmax": lambda logits: logits,
+    "sigmoid": F.logsigmoid,
+    "sqrt_softplus": lambda logits: F.softplus(logits.clamp(min=-80)).log() / 2,
+}
 
 
 class MoE(torch.nn.Module):
@@ -114,8 +120,7 @@ class MoE(torch.nn.Module):
             check_tensor("token_ids", token_ids, x.shape[:-1], (torch.int32, torch.int64), x.device)
             token_ids = token_ids.reshape(-1)
 
-        with torch.autocast(x.device.type, enabled=False):
-            arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids)
+        arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids)
         if not return_loss:
             return moe(**arguments, **options).view(x.shape)
 
@@ -166,11 +171,7 @@ def _balance_loss(logits: torch.Tensor, ids: torch.Tensor, router: Router, mask:
     tokens, count = logits.shape
     kept = logits.new_ones(tokens, 1, dtype=torch.bool) if mask is None else mask.reshape(-1, 1)
     logits = logits.where(kept, 0)  # padding may be NaN
-    if router.score == "sqrt_softplus":
-        logits = F.softplus(logits.clamp(min=-80)).log() / 2
-    elif router.score == "sigmoid":
-        logits = F.logsigmoid(logits)
-    scores = logits.softmax(1).where(kept, 0).sum(0) / kept.sum().clamp(min=1)
+    scores = _LOG_SCORES[router.score](logits).softmax(1).where(kept, 0).sum(0) / kept.sum().clamp(min=1)
 
     counted = (kept & (ids >= 0)).flatten().int()
     routes = counted.new_zeros(count).scatter_add(0, ids.flatten().clamp(min=0).long(), counted)
