@@ -224,11 +224,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 
 def _backward(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
-    saved, found = list(ctx.saved_tensors), {}
+    saved, found, (ints, floats, nesting) = list(ctx.saved_tensors), {}, ctx.scalars
     if (of_result := upstream[ctx.result]) is not None:
         # The op has no derivative of its own, and says so if a second one is asked for.
         run = _gradients_op if torch.is_grad_enabled() or _is_traced([of_result, *saved]) else _gradients
-        results = run(saved[: ctx.count], *ctx.scalars, ctx.wanted, of_result, saved[ctx.count :])
+        results = run(saved[: ctx.count], ints, floats, nesting, ctx.wanted, of_result, saved[ctx.count :])
         found = dict(zip(ctx.wanted, results, strict=True))
     # An empty list passes for a list of tensors.
     return [found.get(index) for index in range(ctx.count)], *(None if each else [] for each in ctx.scalars)
