@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 import turnout
-from turnout import Activation, Placement, Router, Weight, reference, testing
+from turnout import Activation, Placement, Router, Routing, Weight, reference, testing
 from turnout.prepare import pack
 
 FP16, FP32 = torch.float16, torch.float32
@@ -111,6 +111,17 @@ def plain(format, backend):
     """The simplest case of a format that `backend` runs. Tests that start from it share their compiled kernels."""
     sizes = FP8_SIZES if format == "fp8_block" else Case.sizes
     return Case(format, format, sizes=sizes, prepared=format == "mxfp4" and backend == "hopper")
+
+
+def small(format, backend, device):
+    """The interpreter gets a narrow layer, which FP8 can be held to only with high precision."""
+    case = plain(format, backend)
+    return case if device.type == "cuda" else replace(case, sizes=(6, 128, 64), options={"precision": "high"})
+
+
+def routing_of(ids, device, dtype=torch.int32):
+    ids = torch.as_tensor(ids, device=device).to(dtype)
+    return Routing(ids, testing.random_rows(*ids.shape, dtype=FP32, device=device, seed=7).abs() + 0.1)
 
 
 def build_experts(case, device):

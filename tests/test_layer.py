@@ -2,18 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import CASES, FORMATS, FP32, GPU_CASES, Case, Problem, plain, token_counts
+from cases import CASES, FORMATS, FP32, GPU_CASES, Case, Problem, plain, routing_of, token_counts
 
 import turnout
 from turnout import Experts, Placement, Routing, Weight, reference, testing
 from turnout.prepare import pack
 
 ALL_CASES = [*CASES, *(pytest.param(case, marks=pytest.mark.gpu) for case in GPU_CASES)]
-
-
-def routing_of(ids, device, dtype=torch.int32):
-    ids = torch.as_tensor(ids, device=device).to(dtype)
-    return Routing(ids, testing.random_rows(*ids.shape, dtype=FP32, device=device, seed=7).abs() + 0.1)
 
 
 @pytest.mark.parametrize("case", ALL_CASES, ids=str)

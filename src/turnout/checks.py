@@ -6,7 +6,7 @@ from .calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_sh
 from .errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
 from .formats.dense import DTYPES as FLOATS
 from .formats.fp8_block import BLOCK, FP8
-from .routing import MAX_EXPERTS, Gating, Router, Routing
+from .routing import MAX_EXPERTS, Gating, Router, Routing, top_k_of
 from .schedule import Plan
 from .weights import Experts, Placement, Weight, has_lora
 
@@ -14,12 +14,14 @@ INPUTS = (*FLOATS, FP8)
 IDS = (torch.int32, torch.int64, torch.uint32)
 BACKENDS = (None, "hopper", "triton", "torch")
 MAX_ROUTES = 2**30  # routes are numbered in int32, and padding them to whole tiles must not wrap
+MAX_VALUES = 2**37  # of a row for each route: grids, tiles and blocks of 128 values are numbered in int32 too
 
 
 def check_layer(call: LayerCall) -> None:
     experts, routing = call.experts, call.routing
     check_type("experts", experts, Experts)
-    device = _check_input(call, experts.down, experts.hidden_size)
+    _, hidden, intermediate = experts.down.shape
+    device = _check_input(call, experts.down, hidden)
     tokens = call.x.shape[0]
     if isinstance(routing, Gating):
         _check_gating(routing, tokens, experts.total_experts, device)
@@ -36,13 +38,19 @@ def check_layer(call: LayerCall) -> None:
     check_type("batch_invariant", call.batch_invariant, bool)
     if call.max_scratch_bytes is not None:
         check_int("max_scratch_bytes", call.max_scratch_bytes, 0)
+    if call.max_scratch_bytes is None or call.max_scratch_bytes > MAX_VALUES:  # or else every chunk is small enough
+        _check_value_count(tokens * top_k_of(routing), max(hidden, intermediate))
+        if experts.shared is not None:
+            _check_value_count(tokens, experts.shared.intermediate_size)
     if (call.batch_invariant or call.max_scratch_bytes is not None) and has_lora(experts):
         raise NotImplementedError("batch_invariant and max_scratch_bytes are not built for experts with LoRA")
     _check_options(call, device)
 
 
 def check_matmul(call: MatmulCall) -> None:
-    experts, _, width = call.weight.shape
+    experts, outputs, width = call.weight.shape
+    if experts > MAX_EXPERTS:
+        raise bad_value("weight", f"at most {MAX_EXPERTS} experts", experts)
     device = _check_input(call, call.weight, width)
     rows, routes = call.x.shape[0], call.routes
     if (routes is None) == (call.ends is None):
@@ -59,6 +67,8 @@ def check_matmul(call: MatmulCall) -> None:
         tokens, top_k = shape = (routes.rows if isinstance(routes, Plan) else routes).shape
         if rows != tokens and rows != tokens * top_k:
             raise bad_value("x", f"a row per token ({tokens}) or per route ({tokens * top_k})", f"{rows} rows")
+        rows = tokens * top_k
+    _check_value_count(rows, max(outputs, width))
     if call.route_weights is not None:
         check_type("route_weights", call.route_weights, torch.Tensor)
         flat = call.route_weights.ndim == 1
@@ -198,8 +208,14 @@ def _check_route_count(name: str, routes: int) -> None:
         raise bad_value(name, f"at most {MAX_ROUTES} routes", routes)
 
 
+def _check_value_count(routes: int, width: int) -> None:
+    if routes * width > MAX_VALUES:
+        raise bad_value("x", f"at most {MAX_VALUES // width} routes, for rows of {width} values", routes)
+
+
 def _check_plan_record(plan: Plan, experts: int, device: torch.device) -> None:
     check_tensor("routes.rows", plan.rows, ("T", "K"), (torch.int32,), device)
+    _check_route_count("routes", plan.rows.numel())
     check_tensor("routes.routes", plan.routes, (plan.rows.numel(),), (torch.int32,), device)
     check_tensor("routes.offsets", plan.offsets, ("E + 1",), (torch.int32,), device)
     if plan.offsets.shape[0] != experts + 1:

@@ -12,6 +12,9 @@ from .formats import FORMATS, dense
 from .routing import MAX_EXPERTS
 
 LAYOUTS = ("gate_up", "up_gate", "interleaved", "up")
+# Within one expert's matrix, and within a tile of rows, kernels count in int32.
+MAX_SIDE = 2**20
+MAX_MATRIX = 2**31
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +68,16 @@ class Weight:
         object.__setattr__(self, "data", data)
         object.__setattr__(self, "scale", scale)
         object.__setattr__(self, "block", block)
-        if 0 in self.shape:
+        experts, outputs, inputs = self.shape
+        if 0 in (experts, outputs, inputs):
             raise bad_value("data", "at least one expert, output and input", list(self.shape))
+        if outputs > MAX_SIDE or inputs > MAX_SIDE or outputs * inputs > MAX_MATRIX:
+            expected = f"at most {MAX_SIDE} outputs and inputs, and {MAX_MATRIX} values for each expert"
+            raise bad_value("data", expected, list(self.shape))
         if self.bias is not None:
-            check_tensor("bias", self.bias, self.shape[:2], dense.DTYPES, data.device)
+            check_tensor("bias", self.bias, (experts, outputs), dense.DTYPES, data.device)
         if self.lora is not None:
             check_type("lora", self.lora, Lora)
-            experts, outputs, inputs = self.shape
             check_tensor("lora.a", self.lora.a, (experts, "rank", inputs), dense.DTYPES, data.device)
             check_tensor("lora.b", self.lora.b, (experts, outputs, "rank"), dense.DTYPES)
 

@@ -12,7 +12,7 @@ scales and applied to the finished sum. The last granule of `scale` starts with 
 
 import torch
 
-from ...errors import check_tensor
+from ...errors import bad_value, check_tensor
 from . import checkpoint
 
 STRIP, GRANULE = 16, 64
@@ -33,6 +33,10 @@ def wrap(
     check_tensor("data", data, ("E", "strips", "granules", 128), (torch.int32,))
     experts, strips, granules, _ = data.shape
     check_tensor("scale", scale, (experts, strips, granules + 1, 32), (torch.uint8,), data.device)
+    assert scale is not None
+    for name, tensor in ("data", data), ("scale", scale):  # `Module.to(memory_format=...)` would reorder both
+        if tensor.stride(3) != 1 or (tensor.shape[2] > 1 and tensor.stride(2) != tensor.shape[3]):
+            raise bad_value(name, "contiguous strips, as `prepare` makes them", f"strides {tensor.stride()}")
     return data, scale, None
 
 

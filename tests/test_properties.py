@@ -1,0 +1,137 @@
+"""Seeded random layers against the oracle. For a long run on a GPU, which prints what each shard ran:
+
+TURNOUT_CASES=2000 python -m pytest -n 16 -rP tests/test_properties.py::test_kernels
+"""
+
+import os
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import CASES, FORMATS, FP32, Problem, plain
+from compiler import GPUS
+from conftest import HAS_GPU, HAS_HOPPER
+from hypothesis import strategies as st
+from properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards
+
+import turnout
+from turnout import Router, Routing
+from turnout.backends import torch as torch_backend
+from turnout.calls import result_buffer
+from turnout.dispatch import routed_layer
+from turnout.rehearsal import describe
+from turnout.selection import refusal
+
+LONG_RUN = int(os.environ.get("TURNOUT_CASES", 0))
+SIMPLEST = [shard for shard in SHARDS if str(shard) in ("bf16", "fp8", "mxfp4-gpt_oss")]
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+@pytest.mark.parametrize("shard", SIMPLEST if HAS_GPU and not LONG_RUN else SHARDS, ids=str)
+def test_kernels(shard, device):
+    """A GPU spends its time compiling for a shard, and the interpreter on each tile."""
+    count = -(-LONG_RUN // len(SHARDS)) or (20 if HAS_GPU else 2)
+    seen, runs, shares = set(), Counter(), []
+
+    def check(draw):
+        if draw not in seen and len(seen) < count:
+            backends = (*kernel_backends(shard, HAS_HOPPER), *["torch"] * (len(seen) % 5 == 0))
+            shares.append(Trial(shard, draw, device).check(backends))
+            seen.add(draw)
+            runs.update(backends)
+
+    for_all(draws(shard) if HAS_GPU else draws(shard, 6, 1), 2 * count, str(shard), check)  # some draws repeat
+    print(f"{shard}: {len(seen)} cases, {dict(runs)}, worst row at {max(shares):.0%} of its limit")
+    assert len(seen) == count
+
+
+def test_any_combination_in_pytorch():
+    pairs = shards().flatmap(lambda shard: st.tuples(st.just(shard), draws(shard, 40)))
+    for_all(pairs, 150, "any", lambda pair: Trial(*pair, CPU).check(["torch"]))
+
+
+@pytest.mark.parametrize("shard", SHARDS, ids=str)
+def test_an_h100_would_take_each_shard_on_the_backends_meant(shard):
+    def check(draw):
+        trial = Trial(shard, draw, META)
+        for backend in kernel_backends(shard, True):
+            operation, args, options = trial.arguments(backend)
+            call = describe(operation, *args, **options)
+            assert refusal(backend, routed_layer(call, result_buffer(call), GPUS[90])) is None
+
+    for_all(draws(shard, 40), 1 if shard.case.format == "mxfp4" else 5, str(shard), check)  # packing is slow on "meta"
+
+
+def zeroed_row(forward, layer):
+    forward(layer)
+    layer.out[-1] = 0
+
+
+def swapped_gate_and_up(forward, layer):
+    gate_up = layer.experts.gate_up
+    if layer.experts.layout == "interleaved":
+        swap = torch.arange(gate_up.shape[1]) ^ 1
+        swapped = replace(gate_up, data=gate_up.data[:, swap], scale=gate_up.scale[:, swap], bias=gate_up.bias[:, swap])
+        forward(layer._replace(experts=replace(layer.experts, gate_up=swapped)))
+    else:
+        forward(layer._replace(experts=replace(layer.experts, layout="up_gate")))
+
+
+def dropped_route(forward, layer):
+    routing = layer.routing if isinstance(layer.routing, Routing) else torch_backend.route(layer.routing, None)
+    ids = routing.expert_ids.clone()
+    ids[-1, -1] = -1
+    forward(layer._replace(routing=Routing(ids, routing.weights)))
+
+
+@pytest.mark.parametrize("shard", SIMPLEST, ids=str)
+@pytest.mark.parametrize("fault", [zeroed_row, swapped_gate_and_up, dropped_route])
+def test_a_planted_fault_is_caught(fault, shard, monkeypatch):
+    def run():
+        for_all(draws(shard, 40, 1), 3, str(shard), lambda draw: Trial(shard, draw, CPU).check(["torch"]))
+
+    run()
+    forward = torch_backend.forward
+    monkeypatch.setattr(torch_backend, "forward", lambda layer: fault(forward, layer))
+    with pytest.raises(AssertionError, match="torch: a row is off"):
+        run()
+
+
+def test_near_ties_are_those_that_decide_a_choice():
+    close, router = 1 + NEAR_TIE, Router(1, score="sigmoid", num_groups=2, group_score="max")
+    logits = torch.tensor([[1, close, 0, -1], [1, 0, close, 0], [2, 1, close, 1]])
+    assert near_ties(logits, router, None).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*FORMATS, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("fp8-flashinfer-high", "mxfp4-deepseek_v4"))],
+)
+def test_an_invariant_token_has_the_same_bits_alone_and_in_any_batch(name, backend, device):
+    """Batches are drawn from one pool. Some repeat a few tokens, which changes how the experts' rows are tiled."""
+    case = plain(name, backend) if name in FORMATS else next(case for case in CASES if str(case) == name)
+    case = replace(case, prepared=case.format == "mxfp4" and backend == "hopper")
+    interpreted = backend == "triton" and not HAS_GPU
+    pool = 5 if interpreted else 2100 if backend == "torch" else 5000
+    problem = Problem(replace(case, sizes=(3, 128, 64)) if interpreted else case, device, backend, pool)
+    options = problem.options | {"batch_invariant": True, "out_dtype": FP32}
+
+    def run(tokens):
+        scale = {"x_scale": options["x_scale"][tokens]} if "x_scale" in options else {}
+        x = problem.x.view(torch.uint8)[tokens].view(problem.x.dtype)
+        return turnout.moe(x, problem.logits[tokens], *problem.args[2:], **options | scale).view(torch.int32)
+
+    whole = run(torch.arange(pool, device=device))
+    assert whole.view(FP32).isfinite().all() and whole.any()
+
+    def check(drawn):
+        size, kinds, seed = drawn
+        tokens = (torch.randint(kinds, (size,), generator=torch.Generator().manual_seed(seed)) + seed) % pool
+        for batch in (tokens.to(device), tokens[-1:].to(device)):
+            assert torch.equal(run(batch), whole[batch])
+
+    fast = HAS_GPU and backend != "torch"
+    sizes = st.one_of([st.integers(2, most) for most in ((8, 64, 600, 6000) if fast else (8,))])
+    batches = st.tuples(sizes, st.sampled_from([pool, 3, 40]), st.integers(0, 2**20))
+    for_all(batches, 60 if fast else 2 if interpreted else 8, name, check)
