@@ -199,4 +199,5 @@ class Problem:
         return turnout.apply_experts(self.x, routing, self.experts, **self.options | options)
 
     def check_applied(self, actual, routing):
-        testing.assert_rows_close(actual, reference.apply_experts(self.x, routing, self.original), limit=self.limit)
+        expected = reference.apply_experts(self.x, routing, self.original, **self.tensors)
+        testing.assert_rows_close(actual, expected, limit=self.limit)

@@ -60,11 +60,11 @@ SHARDS = [
     Shard(Case("bf16-llama4", sizes=(8, 64, 48), router=Router(1, score="sigmoid", renormalize=False),
                experts={"weight_on": "input", "layout": "interleaved"}, options=HIGH), choice=BF16),
 
-    Shard(Case("fp8", "fp8_block", sizes=(6, 512, 512), router=Router(2)), step=64, choice=INT64),
+    Shard(Case("fp8", "fp8_block", sizes=(6, 512, 768), router=Router(2)), step=64, choice=INT64),
     Shard(Case("fp8-deepseek_v3", "fp8_block", sizes=(8, 512, 512), placement="range", experts={"layout": "up_gate"},
                router=Router(8, score="sigmoid", scale=2.5, num_groups=8, top_groups=4),
                inputs=("x_scale", "choice_bias")), step=64, total=256, others="transposed"),
-    Shard(Case("fp8-pair-top1", "fp8_block", sizes=(4, 528, 528), router=Router(1), experts={"layout": "pair"}),
+    Shard(Case("fp8-pair-top1", "fp8_block", sizes=(4, 528, 784), router=Router(1), experts={"layout": "pair"}),
           choice=INT32),
     Shard(Case("fp8-high-gpt_oss", "fp8_block", FP16, sizes=(6, 144, 80), gain=3, options=HIGH,
                router=Router(3, num_groups=3, top_groups=2, group_score="max"),
@@ -72,10 +72,10 @@ SHARDS = [
 
     Shard(Case("mxfp4-gpt_oss", "mxfp4", sizes=(8, 192, 64), router=Router(4), gain=4,
                experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}), step=64, choice=INT32),
-    Shard(Case("mxfp4-deepseek_v4", "mxfp4", sizes=(6, 256, 256), router=DEEPSEEK_V4, gain=6, options=HIGH,
+    Shard(Case("mxfp4-deepseek_v4", "mxfp4", sizes=(6, 256, 256), router=DEEPSEEK_V4, gain=6,
                experts={"layout": "pair", "activation": Activation(limit=10), "rounding": "deepseek_v4"},
-               inputs=("choice_bias",)), step=64, choice=BF16),
-    Shard(Case("mxfp4-fp8_x-map", "mxfp4", sizes=(5, 128, 128), router=Router(3), placement="map", inputs=("x_scale",),
+               inputs=("choice_bias",), options={**HIGH, "batch_invariant": True}), step=64, choice=BF16),
+    Shard(Case("mxfp4-fp8_x-map", "mxfp4", sizes=(5, 128, 256), router=Router(3), placement="map", inputs=("x_scale",),
                experts={"layout": "up_gate", "weight_on": "intermediate"}),
           step=64, total=8, choice=INT64, weights="transposed", others="stepped"),
 

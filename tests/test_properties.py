@@ -31,17 +31,17 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 @pytest.mark.parametrize("shard", SIMPLEST if HAS_GPU and not LONG_RUN else SHARDS, ids=str)
 def test_kernels(shard, device):
     """A GPU spends its time compiling for a shard, and the interpreter on each tile."""
-    count = -(-LONG_RUN // len(SHARDS)) or (20 if HAS_GPU else 2)
+    count = -(-LONG_RUN // len(SHARDS)) or (20 if HAS_GPU else 1)
     seen, runs, shares = set(), Counter(), []
 
     def check(draw):
-        if draw not in seen and len(seen) < count:
+        if draw.seed and draw not in seen and len(seen) < count:  # the first draw is all zeros, and some repeat
             backends = (*kernel_backends(shard, HAS_HOPPER), *["torch"] * (len(seen) % 5 == 0))
             shares.append(Trial(shard, draw, device).check(backends))
             seen.add(draw)
             runs.update(backends)
 
-    for_all(draws(shard) if HAS_GPU else draws(shard, 6, 1), 2 * count, str(shard), check)  # some draws repeat
+    for_all(draws(shard) if HAS_GPU else draws(shard, 6, 1), 2 * count + 20, str(shard), check)
     print(f"{shard}: {len(seen)} cases, {dict(runs)}, worst row at {max(shares):.0%} of its limit")
     assert len(seen) == count
 

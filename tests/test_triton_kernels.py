@@ -135,7 +135,8 @@ def test_every_tile(format, tile, device, monkeypatch):
     weight = testing.random_weight(3, tile.weight_rows + 16, 160, format=format, device=device)
     ends = torch.tensor([8, 8, 9], dtype=torch.int32, device=device) * tile.tokens + 1
     x = testing.random_rows(9 * tile.tokens + 3, 160, device=device)
-    actual = turnout.grouped_mm(x, weight, ends=ends, backend="triton")
+    actual = x.new_empty(len(x), weight.shape[1])
+    backend.grouped_mm(Matmul(x, None, weight, None, ends, None, actual, gpu_of(device)))  # a replay has its own tile
     testing.assert_rows_close(actual, reference.grouped_mm(x, weight, ends=ends), limit=testing.error_limit(weight))
 
 
