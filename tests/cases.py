@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 import turnout
-from turnout import Activation, Placement, Router, Weight, reference, testing
+from turnout import Activation, Placement, Router, Routing, Weight, reference, testing
 from turnout.prepare import pack
 
 FP16, FP32 = torch.float16, torch.float32
@@ -113,6 +113,17 @@ def plain(format, backend):
     return Case(format, format, sizes=sizes, prepared=format == "mxfp4" and backend == "hopper")
 
 
+def small(format, backend, device):
+    """The interpreter gets a narrow layer, which FP8 can be held to only with high precision."""
+    case = plain(format, backend)
+    return case if device.type == "cuda" else replace(case, sizes=(6, 128, 64), options={"precision": "high"})
+
+
+def routing_of(ids, device, dtype=torch.int32):
+    ids = torch.as_tensor(ids, device=device).to(dtype)
+    return Routing(ids, testing.random_rows(*ids.shape, dtype=FP32, device=device, seed=7).abs() + 0.1)
+
+
 def build_experts(case, device):
     """The experts as the oracle reads them, and as the backend is given them."""
     count, hidden, intermediate = case.sizes
@@ -188,4 +199,5 @@ class Problem:
         return turnout.apply_experts(self.x, routing, self.experts, **self.options | options)
 
     def check_applied(self, actual, routing):
-        testing.assert_rows_close(actual, reference.apply_experts(self.x, routing, self.original), limit=self.limit)
+        expected = reference.apply_experts(self.x, routing, self.original, **self.tensors)
+        testing.assert_rows_close(actual, expected, limit=self.limit)
