@@ -139,8 +139,13 @@ def chunks(call: LayerCall, whole: Layer) -> list[slice]:
 
 
 def _chunks(call: LayerCall, whole: Layer, start: int) -> Iterator[slice]:
-    def need(tokens: int) -> int:
-        return scratch_bytes(call, slice_layer(whole, slice(tokens)))
+    def need(tokens: int) -> float:
+        try:
+            return scratch_bytes(call, slice_layer(whole, slice(tokens)))
+        except ValueError:  # a backend that declines this many tokens may take fewer
+            if tokens <= CHUNK_STEP:
+                raise
+            return float("inf")
 
     cap, end = call.max_scratch_bytes, len(whole.x)
     if cap is None or need(end - start) <= cap:

@@ -29,7 +29,12 @@ def decline(work: Layer | Matmul) -> str | None:
         return f"it needs sizes that are multiples of 16, not {outputs} and {inputs}"
     if rows * inputs > _MOST_VALUES or work.x.numel() > _MOST_VALUES:
         return "it takes at most 2^34 input values for each GEMM; max_scratch_bytes cuts a batch into chunks"
+    if work.x_scale is not None and _is_far(work.x_scale, 0):
+        return f"it needs x_scale to lie within 2^31 elements, not at strides {work.x_scale.stride()}"
     for matrix, first, step in matrices:
+        strips = matrix.data if matrix.format == "mxfp4_packed" else None
+        if any(each is not None and _is_far(each, 1) for each in (matrix.scale, matrix.bias, strips)):
+            return "it needs an expert's scales, bias and prepared codes to lie within 2^31 elements each"
         if not (is_aligned(matrix.data) or (isinstance(work, Matmul) and is_input_major(matrix))):
             return f"it needs weights with contiguous inputs and rows aligned to 16, not strides {matrix.data.stride()}"
         if matrix.block not in (None, BLOCK):
@@ -37,3 +42,8 @@ def decline(work: Layer | Matmul) -> str | None:
         if matrix.block and step == 1 and first % 64:
             return f"it needs FP8 gate and up rows that meet at a multiple of 64, not {first}; a pair may have any size"
     return None
+
+
+def _is_far(tensor: torch.Tensor, first_axis: int) -> bool:
+    """Whether an offset along the axes from `first_axis` on would not fit the int32 that the kernels keep it in."""
+    return sum((tensor.shape[axis] - 1) * tensor.stride(axis) for axis in range(first_axis, tensor.ndim)) >= 2**31

@@ -259,7 +259,14 @@ def gemm(
 def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:
     data, scale, bias = rows.weight.data, rows.weight.scale, rows.weight.bias
     scale_strides, bias_strides = () if scale is None else scale.stride(), () if bias is None else bias.stride()
-    return Matrix(readable(data, native_fp8), data.stride(), scale, scale_strides, bias, bias_strides, rows.first)
+    whole_words = tl.constexpr(scale is not None and rows.weight.format == "mxfp4" and _end_of(scale) % 4 == 0)
+    data, strides = readable(data, native_fp8), data.stride()
+    return Matrix(data, strides, scale, scale_strides, bias, bias_strides, rows.first, whole_words)
+
+
+def _end_of(scale: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(scale.shape, scale.stride(), strict=True))
+    return scale.data_ptr() + last + 1
 
 
 def readable(tensor: torch.Tensor, native_fp8: bool) -> torch.Tensor:

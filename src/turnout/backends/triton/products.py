@@ -21,6 +21,7 @@ class Matrix(NamedTuple):
     bias: Any
     bias_strides: tuple[int, ...]
     first: int
+    whole_words: Any  # a constexpr: MXFP4's scales end on a word's edge, so no word that holds one reaches past them
 
 
 @triton.jit
@@ -155,7 +156,12 @@ def load_mxfp4_scales(
     group = tl.arange(0, GROUPS)[None, :, None]
     strides = matrix.scale_strides
     addresses = (matrix.scale + expert * strides[0] + rows * strides[1] + group.to(tl.int64) * strides[2]).to(tl.int64)
-    words = (addresses & -4).to(tl.pointer_type(tl.int32)) + tl.cast(start // 128, tl.int64) * strides[2]
-    present = tl.broadcast_to(start + 32 * group < inputs, words.shape)
-    scales = tl.load(words.ravel(), present.ravel(), 0).reshape(words.shape) >> (addresses & 3).to(tl.int32) * 8 & 255
+    present = tl.broadcast_to(start + 32 * group < inputs, addresses.shape).ravel()
+    along = tl.cast(start // 128, tl.int64) * strides[2]
+    if matrix.whole_words:
+        words = tl.load(((addresses & -4).to(tl.pointer_type(tl.int32)) + along).ravel(), present, 0)
+        scales = words.reshape(addresses.shape) >> (addresses & 3).to(tl.int32) * 8 & 255
+    else:
+        scales = tl.load((addresses.to(tl.pointer_type(tl.uint8)) + 4 * along).ravel(), present, 0)
+        scales = scales.reshape(addresses.shape).to(tl.int32)
     return scales.permute(0, 2, 1).reshape(ROWS, GROUPS)

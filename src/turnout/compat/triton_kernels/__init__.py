@@ -14,7 +14,7 @@ __all__ = ["ExptData", "GatherIndx", "RoutingData", "ScatterIndx", "routing"]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int16, torch.int32, torch.uint32, torch.int64)
-_MAX_ROUTES = 2**30
+_MAX_PER_EXPERT = 2**19  # an entry of block_pid_map has 15 bits for the number of a tile of 16
 
 
 def routing(
@@ -60,8 +60,9 @@ def _check(
     if not 1 <= experts <= MAX_EXPERTS:
         raise bad_value("logits", f"1 to {MAX_EXPERTS} experts", experts)
     check_int("n_expts_act", top_k, 1, experts)
-    if tokens * top_k > _MAX_ROUTES:
-        raise bad_value("logits", f"at most {_MAX_ROUTES // top_k} rows", tokens)
+    most = _MAX_PER_EXPERT // (1 if given_ids is None else top_k)  # given ids may all name one expert
+    if tokens > most:
+        raise bad_value("logits", f"at most {most} rows", tokens)
     if given_ids is not None:
         check_tensor("expt_indx", given_ids, (tokens, top_k), _INTEGERS, logits.device)
     check_int("simulated_ep", shards, 1)
