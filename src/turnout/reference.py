@@ -41,8 +41,11 @@ def route(
     logits = logits.double()
     if router.score == "softmax":
         scores = logits.softmax(1)
+    elif router.score == "sigmoid":
+        scores = logits.sigmoid()
     else:
-        scores = logits.sigmoid() if router.score == "sigmoid" else F.softplus(logits, threshold=40).sqrt()
+        assert router.score == "sqrt_softplus", "the oracle lacks this score"
+        scores = F.softplus(logits, threshold=40).sqrt()
 
     if expert_ids is not None:
         ids = expert_ids.long()
@@ -166,6 +169,7 @@ def _activate(gate: torch.Tensor, up: torch.Tensor | None, activation: Activatio
     elif activation.name == "relu2":
         gate = gate.relu().square()
     else:
+        assert activation.name in ("silu", "gpt_oss"), "the oracle lacks this activation"
         gate = gate * torch.sigmoid((activation.alpha or 1.0) * gate)
     if activation.clamp == "after":
         gate = gate.clamp(max=limit)
