@@ -143,5 +143,5 @@ def _tile(x: Operand, weight: Weight, rows_per_expert: float | None, gpu: Gpu | 
         kind = "16-bit" if x.scale is None else "scaled 16-bit"
     depth = math.gcd(x.block, weight.block[1] if weight.block else 0)  # a step has one scale of each kind
     if weight.shape[2] % 16:  # rows are then loaded a value at a time, which takes many registers
-        depth = min(depth, 32)
+        depth, kind = min(depth, 32), "unaligned 16-bit" if kind == "16-bit" else kind
     return choose_tile(kind, rows_per_expert, depth, gpu or _INTERPRETER)

@@ -28,6 +28,7 @@ class Kind(NamedTuple):
 KINDS = {
     "fp32": Kind(4, 4, (Tile(32, 64, 16, 4, 3),)),
     "16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 32, 8, 4))),
+    "unaligned 16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 32, 8, 4))),
     "scaled 16-bit": Kind(2, 2, (Tile(16, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4))),
     "fp8": Kind(1, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 64, 8, 4))),
     "decoded fp8": Kind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4))),
