@@ -15,19 +15,26 @@ from gradients import KERNEL_CASES, Training
 from turnout.backends.triton.launch import record
 from turnout.variants import signature
 
-KERNELS = ("transposed_gemm", "weight_gradient_gemm", "activate_routes", "route_backward", "split_values")
-ON_HOPPER = [("fp8", 16), ("mxfp4-prepared", 16)]
+KERNELS = (
+    "transposed_gemm",
+    "weight_gradient_gemm",
+    "activate_routes",
+    "route_backward",
+    "split_values",
+    "hopper_outer_gemm",
+)
+ON_HOPPER = [("bf16", 0), ("fp8", 16), ("mxfp4-prepared", 16)]
 
 
 def step_launches(case, rank, gpu, tokens):
     with record() as found:
         Training(case, META, tokens=tokens, rank=rank).rehearse(gpu)
-    return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS or is_transposed(launch)}
+    return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS or is_for_training(launch)}
 
 
-def is_transposed(launch):
+def is_for_training(launch):
     """Hopper's other loops are those of inference."""
-    return launch.name == "hopper_tiled_gemm" and launch.args[-1].input_major
+    return launch.name == "hopper_tiled_gemm" and (launch.args[-1].input_major or launch.args[3][0].sides)
 
 
 def main(capability, turn=0, turns=1):

@@ -75,7 +75,7 @@ def assemble(kernel):
 
 
 def main_loops(kernel):
-    """The opcodes of each loop that is the innermost one around some MMA instruction."""
+    """The opcodes of each loop that holds an MMA instruction, and no other such loop."""
     code = instructions(kernel)
     opcodes = {address: re.sub(r"^@\S+ ", "", text).split()[0] for address, text in code.items()}
     products = {address for address, opcode in opcodes.items() if "MMA" in opcode.split(".")[0]}
@@ -99,7 +99,7 @@ def loops_around(wanted, graph):
         if len(loop) > 1 and wanted & loop:
             entries = [at for at in loop if not loop.issuperset(graph.predecessors(at))] or [min(loop)]
             inner = loops_around(wanted, graph.subgraph(loop - {min(entries)}).copy())
-            loops += inner + [loop] * bool((wanted & loop).difference(*inner))
+            loops += inner or [loop]
     return loops
 
 

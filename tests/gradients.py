@@ -52,8 +52,9 @@ def parameters(weight, name):
     return {f"{name}.{key}": tensor.requires_grad_() for key, tensor in found.items() if tensor is not None}
 
 
-def gradients(out, leaves):
-    upstream = testing.random_rows(*out.shape, device=out.device, seed=99).to(out.dtype)
+def gradients(out, leaves, upstream=None):
+    if upstream is None:
+        upstream = testing.random_rows(*out.shape, device=out.device, seed=99).to(out.dtype)
     return dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), upstream), strict=True))
 
 
@@ -83,9 +84,9 @@ class Training(Problem):
         found |= {"logits": self.logits} | ({} if "x_scale" in self.tensors else {"x": self.x})
         return {name: tensor.requires_grad_() for name, tensor in found.items()} | self.parameters
 
-    def step(self, **options):
+    def step(self, upstream=None, **options):
         leaves = self.leaves
-        return gradients(self.run(**options), leaves)
+        return gradients(self.run(**options), leaves, upstream)
 
     def rehearse(self, gpu):
         """A step on meta tensors, for a GPU that need not be there."""

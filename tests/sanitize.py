@@ -2,7 +2,7 @@
 
     python tests/sanitize.py memcheck|racecheck [PROCESSES [PART OF A NAME ...]]
 
-Run the GPU tests first: they leave these kernels in Triton's cache.
+Run the GPU tests first: they leave these kernels in Triton's cache. With racecheck, look at where the reports point.
 """
 
 import os
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -88,8 +89,8 @@ def run_share(share, shares, wanted):
 
 def main(tool, processes="8", *wanted):
     ours = [f"--kernel-name=kns={name}" for name in kernel_names()]
-    padding = ["--padding=256"] * (tool == "memcheck")
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--show-backtrace=no", *padding, *ours]
+    options = ["--padding=256"] if tool == "memcheck" else ["--print-limit=0"]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--show-backtrace=no", *options, *ours]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     folder, running = Path(tempfile.mkdtemp(prefix=f"{tool}-")), {}
     for share in range(int(processes)):
@@ -100,6 +101,9 @@ def main(tool, processes="8", *wanted):
     lines = [line for log in running for line in Path(log).read_text().splitlines()]
     launched = [line.removeprefix("launched ") for line in lines if line.startswith("launched ")]
     missing = set() if wanted else kernel_names() - set(launched)
+    reported = (re.search(r"(\w+)\+0x\w+ in (\S+)", line) for line in lines)
+    for (kernel, place), count in sorted(Counter(match.groups() for match in reported if match).items()):
+        print(f"{count:>6} reports name {kernel}, {place}")
     print(*(line for line in lines if "SUMMARY" in line), sep="\n")
     print(f"{len(launched)} launches of {len(set(launched))} kernels; not run: {sorted(missing)}; see {failed}")
     sys.exit(bool(failed or missing or not launched))

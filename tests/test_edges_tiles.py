@@ -51,10 +51,17 @@ TRITON_CASES = [
     Case("fp8-32", "fp8_block", sizes=(0, 512, 512), experts={"block": (32, 32)}, gain=0.02),
     *(Case(f"decoded-fp8-{n}", "fp8_block", experts={"block": (n, n)}, options=HIGH, gain=0.02) for n in (16, 32, 128)),
     Case("mxfp4", "mxfp4", gain=0.02),
+    Case("mxfp4-input_major", "mxfp4", input_major=True, gain=0.02),
     Case("mxfp4-converted", "mxfp4", FP16, gain=0.5),
 ]
 TRITON_COUNTS = [[9, 0, 1, 2], [33, 0, 1, 2], [65, 0, 1, 2], [129, 0, 1, 2], [1200, 0, 1, 130]]
-DEPTHS = {"fp8": (32, 64, 128), "decoded fp8": (16, 32, 64, 128), "mxfp4": (128,), "mxfp4, converted x": (128,)}
+DEPTHS = {
+    "fp32": (32,),
+    "unaligned 16-bit": (32,),
+    "scaled 16-bit": (32, 128),
+    "fp8": (32, 64, 128),
+    "decoded fp8": (16, 32, 64, 128),
+}
 
 
 @pytest.mark.gpu
@@ -79,7 +86,7 @@ def test_those_are_all_the_triton_forward_tiles(gpu, monkeypatch):
         with record():
             triton_backend.forward(layer_of(*problem_with(case, counts, META, "triton"), gpu))
     kinds = [kind for kind in tiles.KINDS if kind != "fp8" or gpu.capability >= 89]
-    depths = [(kind, depth) for kind in kinds for depth in DEPTHS.get(kind, (32, 128))]
+    depths = [(kind, depth) for kind in kinds for depth in DEPTHS.get(kind, (128,))]
     assert chosen == {(kind, tile) for kind, depth in depths for tile in tiles._candidates(kind, depth, gpu)}
 
 

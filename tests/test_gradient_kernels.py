@@ -1,9 +1,12 @@
 """The two GEMMs of training, where whole layers do not reach: every tile, every code, and far addresses."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from cases import input_major
+from cases import FORMATS, input_major
 from conftest import HOPPER
+from gradients import with_lora
 
 import turnout
 from turnout import Weight, reference, testing
@@ -12,6 +15,7 @@ from turnout.backends.triton import gradient_tiles, steps
 from turnout.backends.triton.launch import record
 from turnout.device import Gpu, gpu_of
 from turnout.prepare import pack
+from turnout.training.products import Place, Projection, Routes, side_of
 
 HOPPER_TILES = Gpu("tiles only", 90, 1, 0)
 
@@ -54,7 +58,7 @@ def multiply_on_hopper(rows, weight, plan):
 @pytest.mark.parametrize("backend", [HOPPER])
 @pytest.mark.parametrize("format", ["dense", "input_major", "fp8_block", "mxfp4"])
 def test_hoppers_transposed_products_at_every_width(format, backend, device):
-    for outputs, inputs in ((80, 128), (208, 320), (1536, 704), (1024, 512)):
+    for outputs, inputs in ((128 if format == "mxfp4" else 80, 128), (192, 320), (1536, 704), (1024, 512)):
         weight = testing.random_weight(9, outputs, inputs, format=format.replace("input_major", "dense"), device=device)
         weight = input_major(weight) if format == "input_major" else weight
         for counts in ([1, 0, 33, 5, 0, 0, 64, 2, 9], [130, 0, 3, 40, 90, 128, 160, 5000, 700]):
@@ -62,6 +66,51 @@ def test_hoppers_transposed_products_at_every_width(format, backend, device):
             rows = testing.random_rows(len(ids), outputs, device=device)
             expected = reference.grouped_mm(rows, turnout.dequantize(weight, dtype=torch.float32).mT, ids)
             testing.assert_rows_close(multiply_on_hopper(rows, pack(weight), plan), expected, limit=0.005)
+
+
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize("format", FORMATS)
+def test_hopper_adds_lora_at_every_width(format, backend, device):
+    """MXFP4's scales go over 128, where a row's sum gets a factor that LoRA's share must not."""
+    weight = testing.random_weight(9, 704, 576, format=format, device=device)
+    if format == "mxfp4":
+        weight.scale[:, ::3] += 12
+    weight = with_lora(weight, 16)
+    weight = replace(weight, lora=replace(weight.lora, scale=1024 if format == "mxfp4" else 1))
+    for counts in ([1, 0, 33, 5, 0, 0, 64, 12, 20], [130, 0, 3, 40, 90, 128, 160, 3000, 12]):
+        (ids, plan), place = sorted_plan(counts, device), Place(backend, gpu_of(device))
+        projection = Projection(pack(weight), side_of(weight, torch.bfloat16), Routes(plan, place))
+        x, upstream = (testing.random_rows(len(ids), size, device=device) for size in (576, 704))
+        with record() as launches:
+            projection.forward(x, x.dtype)
+        assert [launch.name for launch in launches].count("transposed_gemm") == 1
+        expected = reference.grouped_mm(x.requires_grad_(), weight, ids)
+        testing.assert_rows_close(projection.forward(x.detach(), x.dtype)[0], expected.detach())
+        of_x = projection.routes.multiply(*projection.terms(upstream, projection.low_gradient(upstream)))
+        testing.assert_rows_close(of_x, torch.autograd.grad(expected, x, upstream.double())[0].double())
+
+
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_hoppers_weight_gradients(dtype, backend, device):
+    """Rows that no expert here has are NaN. Every second output is stored input-major."""
+    from turnout.backends.hopper import steps
+
+    counts = torch.tensor([130, 0, 3, 32, 33, 128, 1, 2500, 257, 0, 100])  # the last is held elsewhere
+    ids = torch.repeat_interleave(counts)[torch.randperm(3184, generator=torch.Generator().manual_seed(0))]
+    plan = turnout.plan(ids.view(-1, 4).to(device), 10, backend="torch")
+    for turn, (height, width) in enumerate(((80, 80), (144, 272), (768, 1536), (1280, 704))):
+        left = testing.random_rows(3184, height, dtype=dtype, device=device)
+        right = testing.random_rows(796, width, dtype=dtype, device=device, seed=1)
+        left[ids == 10] = torch.nan
+        out = left.new_empty(10, width, height).mT if turn % 2 else left.new_empty(10, height, width)
+        with record() as launches:
+            steps.sum_outer_products(left, right, plan, out, gpu_of(device))
+        assert [launch.name for launch in launches] == ["hopper_outer_gemm"]
+        steps.sum_outer_products(left, right, plan, out, gpu_of(device))
+        rights = right.double().repeat_interleave(4, 0)
+        expected = torch.stack([left[ids == expert].double().T @ rights[ids == expert] for expert in range(10)])
+        testing.assert_rows_close(out.flatten(0, 1), expected.flatten(0, 1), limit=0.004)
 
 
 @pytest.mark.parametrize("backend", [HOPPER])

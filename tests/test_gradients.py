@@ -17,6 +17,7 @@ BY_NAME = {str(case): case for case in CASES}
 HOPPER_CASES = [
     ("bf16", 0),
     ("bf16-llama4", 4),
+    ("fp16-bias-gelu-up_gate", 24),
     ("fp8", 16),
     ("mxfp4-prepared", 16),
     ("mxfp4-gpt_oss-2880-prepared", 8),
@@ -160,14 +161,14 @@ def test_the_same_bits_every_time(unpoisoned, kernel_backend, device):
 def test_a_step_in_a_cuda_graph_on_a_side_stream(unpoisoned, device):
     with torch.cuda.stream(side := torch.cuda.Stream()):
         problem = Training(Case("bf16"), device, tokens=700, rank=16)
-        problem.step()
+        problem.step(upstream := problem.x.flip(0))
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
-            captured = problem.step()
+            captured = problem.step(upstream)
         with torch.no_grad():
             problem.x.neg_()
             problem.logits.neg_()
         graph.replay()
-        assert all(torch.equal(captured[name], gradient) for name, gradient in problem.step().items())
+        assert all(torch.equal(captured[name], gradient) for name, gradient in problem.step(upstream).items())
 
 
 def saved_bytes(problem, **options):

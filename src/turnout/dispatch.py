@@ -1,5 +1,6 @@
 """Turns a checked call into work for backends: the shared expert, chunks of tokens, and batches with no tokens."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -139,13 +140,13 @@ def chunks(call: LayerCall, whole: Layer) -> list[slice]:
 
 
 def _chunks(call: LayerCall, whole: Layer, start: int) -> Iterator[slice]:
-    def need(tokens: int) -> float:
+    def need(tokens: int) -> int:
         try:
             return scratch_bytes(call, slice_layer(whole, slice(tokens)))
         except ValueError:  # a backend that declines this many tokens may take fewer
             if tokens <= CHUNK_STEP:
                 raise
-            return float("inf")
+            return sys.maxsize
 
     cap, end = call.max_scratch_bytes, len(whole.x)
     if cap is None or need(end - start) <= cap:

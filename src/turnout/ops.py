@@ -66,7 +66,7 @@ def _with_outputs(op: Any, call: Any) -> torch.Tensor:
 
 class _Op(NamedTuple):
     registered: Any
-    run: Any  # the same without the dispatcher, which would cost more host time than the launches do
+    run: Any  # what it wraps: the dispatcher would cost more host time than the launches do
 
 
 def _apply(op: _Op, call: Any) -> list[torch.Tensor]:
@@ -75,7 +75,7 @@ def _apply(op: _Op, call: Any) -> list[torch.Tensor]:
     scalars = leaves.ints, leaves.floats, " ".join(leaves.words)
     if _is_traced(leaves.tensors):
         return op.registered(leaves.tensors, *scalars)
-    return _Eager.apply(op.run, scalars, *leaves.tensors)
+    return _Eager.apply(op.run, call, scalars, *leaves.tensors)
 
 
 def _is_traced(tensors: list[torch.Tensor]) -> bool:
@@ -143,13 +143,17 @@ def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[A
     def on_leaves(
         tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str
     ) -> list[torch.Tensor]:
-        with torch.cuda.device_of(tensors[0]):
-            return run(_unflatten(tensors, ints, floats, nesting), gpu_of(tensors[0].device))
+        return _run_on(tensors[0], run, _unflatten(tensors, ints, floats, nesting))
 
     op = torch.library.custom_op(f"{_NAMESPACE}::{name}", on_leaves, mutates_args=())
     op.register_fake(lambda *leaves: fake(_unflatten(*leaves)))
     op.register_autograd(_backward, setup_context=_save)
-    return _Op(op, on_leaves)
+    return _Op(op, run)
+
+
+def _run_on(first: torch.Tensor, run: Callable[..., list[torch.Tensor]], call: Any) -> list[torch.Tensor]:
+    with torch.cuda.device_of(first):
+        return run(call, gpu_of(first.device))
 
 
 def _run_with_status(run: Callable[..., torch.Tensor]) -> Callable[..., list[torch.Tensor]]:
@@ -238,14 +242,14 @@ class _Eager(torch.autograd.Function):
     """An op's node in autograd's graph, for when nothing traces it."""
 
     @staticmethod
-    def forward(ctx: Any, run: Any, scalars: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        output = run(tensors, *scalars)
+    def forward(ctx: Any, run: Any, call: Any, scalars: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        output = _run_on(tensors[0], run, call)
         _save(ctx, (tensors, *scalars), output)
         return tuple(output)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *_backward(ctx, list(upstream))[0]
+        return None, None, None, *_backward(ctx, list(upstream))[0]
 
 
 _layer_op = _define("layer", _run_with_status(training.layer), _fake_result)

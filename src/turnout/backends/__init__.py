@@ -90,6 +90,9 @@ class Steps(Protocol):
     Rows are in route order. Those of a route that has no expert here are never read, and need not be written.
     """
 
+    def project(self, matmul: Matmul, terms: tuple[Term, ...]) -> None:
+        """`grouped_mm` with a plan, plus the terms. The backend has not declined it."""
+
     def multiply(self, terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, gpu: Gpu | None) -> None:
         """Writes or adds the sum of the terms to `out`, contiguous [T * K, in]. If it writes, other rows become 0."""
 

@@ -26,7 +26,7 @@ def grouped_mm(call: MatmulCall, gpu: Gpu | None) -> torch.Tensor:
     if call.weight.lora is not None and len(out) > 0:
         projection, replay = _projection(call, gpu), Place(call.backend, gpu).replay
         low = replay(Projection.shrink, projection, working_input(call))
-        replay(Projection.expand_into, projection, out, _weighted(low, call))
+        replay(Routes.multiply_into, projection.routes, out, projection.expansion(_weighted(low, call)))
     return out
 
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.nn.functional as F
 
-from .. import dispatch
-from ..backends import Steps, Term
+from ..backends import Matmul, Steps, Term
 from ..backends.torch.matmul import input_values
 from ..calls import LayerCall, MatmulCall
 from ..device import Gpu
 from ..schedule import Plan
-from ..selection import backend, has_hopper, sorter
+from ..selection import backend, choose, has_hopper, sorter
 from ..weights import Lora, Weight
 
 Result = TypeVar("Result")
@@ -81,9 +80,13 @@ class Routes(NamedTuple):
     plan: Plan
     place: Place
 
-    def grouped_mm(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str = "high") -> torch.Tensor:
-        call = MatmulCall(x, None, weight, self.plan, None, None, None, dtype, precision, None, self.place.backend)
-        return dispatch.grouped_mm(call, self.place.gpu)
+    def project(
+        self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str, *terms: Term
+    ) -> torch.Tensor:
+        out = x.new_empty(self.plan.rows.numel(), weight.shape[1], dtype=dtype)
+        matmul = Matmul(x, None, weight, self.plan, None, None, out, self.place.gpu, precision)
+        Place(choose(matmul, self.place.backend), self.place.gpu).steps.project(matmul, terms)
+        return out
 
     def multiply(self, *terms: Term, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = terms[0].rows.new_empty(self.plan.rows.numel(), terms[0].weight.shape[2], dtype=dtype)
@@ -155,25 +158,23 @@ class Projection(NamedTuple):
         self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high"
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The result, and `low`."""
-        out = self.routes.grouped_mm(x, self.weight, dtype, precision)
         if self.side is None:
-            return out, None
+            return self.routes.project(x, self.weight, dtype, precision), None
         if dtype == x.dtype:
             lows: tuple[torch.Tensor, ...] = (self.shrink(x),)
         else:  # a wider result is wanted, so the narrow rows go on with their rounding error
             exact = self.shrink(x, torch.float32)
             lows = x.new_empty(exact.shape), x.new_empty(exact.shape)
             self.routes.place.steps.split(exact, *lows)
-        self.expand_into(out, *lows)
-        return out, lows[0]
+        return self.routes.project(x, self.weight, dtype, precision, *map(self.expansion, lows)), lows[0]
 
     def shrink(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         assert self.side is not None
         return self.routes.multiply(Term(x, Weight(self.side.a.mT)), dtype=dtype)
 
-    def expand_into(self, out: torch.Tensor, *lows: torch.Tensor) -> None:
+    def expansion(self, low: torch.Tensor) -> Term:
         assert self.side is not None
-        self.routes.multiply_into(out, *(Term(low, Weight(self.side.b.mT)) for low in lows))
+        return Term(low, Weight(self.side.b.mT))
 
     def low_gradient(self, upstream: torch.Tensor) -> torch.Tensor | None:
         return None if self.side is None else self.routes.multiply(Term(upstream, Weight(self.side.b)))

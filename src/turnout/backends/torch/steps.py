@@ -6,10 +6,17 @@ import torch.nn.functional as F
 from ...device import Gpu
 from ...routing import Gating, Routing
 from ...schedule import Plan
-from .. import Activating, ActivationGradients, Layer, Term
+from .. import Activating, ActivationGradients, Layer, Matmul, Term
 from . import activations
 from .layer import add_up
-from .matmul import Linear, busy_experts, linear
+from .matmul import Linear, busy_experts, grouped_mm, linear
+
+
+def project(matmul: Matmul, terms: tuple[Term, ...]) -> None:
+    assert matmul.plan is not None
+    grouped_mm(matmul)
+    if terms:
+        multiply(terms, matmul.plan, matmul.out, True, matmul.gpu)
 
 
 def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, gpu: Gpu | None) -> None:

@@ -35,9 +35,10 @@ TRANSPOSED = {
 }
 # Routes are loaded first and rows through them, and each of the two gets half of the stages.
 OUTER = {
-    "narrow": Block(256, LOW_RANK, 32, 4, 7),
+    "narrow": Block(128, LOW_RANK, 64, 4, 5),
     "small": Block(64, 64, 16, 4, 3),
     "dense": Block(128, 128, 32, 8, 5),
+    ("narrow", 90): Block(256, LOW_RANK, 32, 4, 7),
     ("dense", 90): Block(128, 128, 64, 4, 5),
 }
 

@@ -133,8 +133,10 @@ def _parts_dtype(layer: Layer) -> torch.dtype:
 
 
 def _tile(x: Operand, weight: Weight, rows_per_expert: float | None, gpu: Gpu | None, native_fp8: bool) -> Tile:
-    if weight.format == "mxfp4":
-        kind = "mxfp4" if x.data.dtype == torch.bfloat16 else "mxfp4, converted x"
+    if weight.format == "mxfp4" and x.data.dtype != torch.bfloat16:
+        kind = "mxfp4, converted x"
+    elif weight.format == "mxfp4":
+        kind = "mxfp4" if weight.data.stride(2) == 1 else "input-major mxfp4"
     elif weight.format == "fp8_block":
         kind = "fp8" if native_fp8 else "decoded fp8"
     elif weight.data.dtype == torch.float32:

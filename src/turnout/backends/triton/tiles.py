@@ -34,12 +34,14 @@ KINDS = {
     "decoded fp8": Kind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4))),
     "mxfp4": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
     "mxfp4, converted x": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
+    "input-major mxfp4": Kind(2, 0.625, (Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
 }
 # In place of the widest tile. On SM100 a thread holds whole rows of the sums, and so needs every token's scale.
 WIDEST = {
     ("16-bit", 90): Tile(128, 256, 64, 8, 4),
     ("16-bit", 100): Tile(128, 256, 64, 8, 4),
     ("mxfp4", 90): Tile(64, 128, 128, 4, 3, run=2),
+    ("input-major mxfp4", 90): Tile(64, 128, 128, 8, 3, run=2),
     ("fp8", 90): Tile(64, 128, 128, 8, 4),
     ("fp8", 100): Tile(32, 128, 128, 4, 4),
     ("decoded fp8", 90): Tile(64, 128, 64, 8, 4),

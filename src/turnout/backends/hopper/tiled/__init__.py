@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ....routing import top_k_of
 from ....weights import Rows, Weight, gate_and_up
-from ... import Layer, Matmul
+from ... import Layer, Matmul, Term
 from ...triton.combine import combine
 from ...triton.launch import launch
 from ...triton.quantize import BLOCK, empty_rows, quantize_into
@@ -16,7 +16,7 @@ from ...triton.unrouted import fill_unrouted
 from ..inputs import contiguous, needs_copy, readable
 from ..operands import matrix_of
 from .kernel import run_phases
-from .records import Phase, Recipe, Routes
+from .records import Phase, Recipe, Routes, Side
 from .scheduler import hopper_clear_ticket
 
 _FEW_ROWS = 24  # for each expert, on average: up to here, narrower tiles in a deeper ring are faster
@@ -59,8 +59,8 @@ def forward(layer: Layer) -> None:
     combine(parts, plan, routing, layer)
 
 
-def grouped_mm(matmul: Matmul, transposed: bool = False) -> None:
-    """If `transposed`, rows of bf16 are multiplied by a quantised weight as it stands, with no bias."""
+def grouped_mm(matmul: Matmul, sides: tuple[Term, ...] = (), transposed: bool = False) -> None:
+    """Plus `sides`. If `transposed`, rows of bf16 multiply a quantised weight as it stands, with no bias."""
     weight, plan, rows = Rows(matmul.weight), matmul.plan, matmul.out.shape[0]
     assert matmul.gpu is not None
     experts, outputs = matmul.weight.shape[0], matmul.out.shape[1]
@@ -70,14 +70,16 @@ def grouped_mm(matmul: Matmul, transposed: bool = False) -> None:
     if not transposed and _quantizes(matmul, matmul.weight):
         quantize_into(matmul.x, x.rows, x.scale, matmul.gpu)
     weight_at = None if matmul.route_weights is None else "result"
-    sorts = plan is not None
-    recipe = Recipe(x.terms, weight_at=weight_at, gather=sorts, scatter=sorts, transposed=transposed)
+    sorts, ranks = plan is not None, tuple(low.shape[1] for low, _ in sides)
+    recipe = Recipe(x.terms, weight_at=weight_at, gather=sorts, scatter=sorts, transposed=transposed, ranks=ranks)
     if plan is None:
         work = Routes(matmul.ends, None, matmul.route_weights, counters, 0, experts, rows, 1)
     else:
         per_input_row = rows // matmul.x.shape[0]
         work = Routes(plan.offsets, plan.routes, matmul.route_weights, counters, 1, experts, rows, per_input_row)
     phase = _phase(x, weight, weight, outputs, matmul.out, None, recipe)
+    if sides:
+        phase = phase._replace(sides=tuple(Side(low, b.data, *b.data.stride()) for low, b in sides))
     run_phases((phase,), (weight, weight), work, rows <= _FEW_ROWS * experts, matmul.gpu)
     fill_unrouted(matmul)
 

@@ -32,24 +32,45 @@ def finish(
     weight = None
     if RECIPE.weight_at is not None:
         row = ROW + gl.arange(0, low.shape[0], gl.SliceLayout(1, low.type.layout))
-        weight = gl.load(work.weights + _routes(work, tile, row)).to(gl.float32)[:, None]
+        weight = gl.load(work.weights + routes_of(work, tile, row)).to(gl.float32)[:, None]
     low = _project(low, weight, mail, 2 * (turn & 1), COLUMN, phase.low, RECIPE)
     if RECIPE.gated:
         high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, phase.high, RECIPE)
         result = activate(low, high, gl.constexpr(RECIPE.activation), RECIPE.exact)
-        store(result, weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
+        _store(result, weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
     else:
-        store(_activate_alone(low, RECIPE), weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
+        _store(_activate_alone(low, RECIPE), weight, ROW, COLUMN, tile, phase, work, peaks, GROUP)
         high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, phase.high, RECIPE)
-        store(_activate_alone(high, RECIPE), weight, ROW, HALF + COLUMN, tile, phase, work, peaks, GROUP)
+        _store(_activate_alone(high, RECIPE), weight, ROW, HALF + COLUMN, tile, phase, work, peaks, GROUP)
 
 
 @gluon.jit
-def _routes(work: Routes, tile: Tile, row: gl.tensor) -> gl.tensor:
+def finish_transposed(
+    low: gl.tensor,
+    high: gl.tensor,
+    tile: Tile,
+    phase: Phase,
+    work: Routes,
+    GROUP: gl.constexpr,
+    START: gl.constexpr,
+    TOGETHER: gl.constexpr,
+) -> None:
+    both = gl.join(low, high).reshape(low.shape[0], SHARE // TOGETHER, TOGETHER, 2).permute(0, 1, 3, 2)
+    _store(both.reshape(low.shape[0], HALF), None, START, GROUP * HALF, tile, phase, work, None, GROUP)
+
+
+@gluon.jit
+def routes_of(work: Routes, tile: Tile, row: gl.tensor) -> gl.tensor:
     row = tile.first_row + gl.minimum(row, tile.rows - 1)
     if work.routes is not None:
         row = gl.load(work.routes + row)
     return row
+
+
+@gluon.jit
+def with_factor(sums: gl.tensor, mail: Mailbox, slot: gl.tensor, COLUMN: gl.constexpr) -> gl.tensor:
+    """What MXFP4's scales could not hold."""
+    return sums * mail.factor.index(slot).slice(COLUMN, SHARE).load(gl.SliceLayout(0, sums.type.layout))[None, :]
 
 
 @gluon.jit
@@ -63,8 +84,8 @@ def _project(
     RECIPE: gl.constexpr,
 ) -> gl.tensor:
     ACROSS: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
-    if half.data.dtype.element_ty == gl.int32:
-        sums *= mail.factor.index(slot).slice(COLUMN, sums.shape[1]).load(ACROSS)[None, :]
+    if half.data.dtype.element_ty == gl.int32 and len(RECIPE.ranks) == 0:
+        sums = with_factor(sums, mail, slot, COLUMN)
     if RECIPE.weight_at == "product":
         sums *= weight
     if half.bias is not None:
@@ -98,7 +119,7 @@ def _along_rows(values: gl.tensor, RECIPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def store(
+def _store(
     values: gl.tensor,
     weight: gl.tensor,
     ROW: gl.constexpr,
@@ -124,7 +145,7 @@ def store(
     inside = (row < tile.rows)[:, None] & (column < phase.outputs)[None, :]
     stride = RECIPE.terms_out * phase.outputs
     if RECIPE.scatter:
-        target = phase.out + (_routes(work, tile, row).to(gl.int64) * stride)[:, None] + column[None, :]
+        target = phase.out + (routes_of(work, tile, row).to(gl.int64) * stride)[:, None] + column[None, :]
     else:
         target = phase.out + tile.first_row.to(gl.int64) * stride + ((row * stride)[:, None] + column[None, :])
     for term in gl.static_range(gl.constexpr(RECIPE.terms_out)):

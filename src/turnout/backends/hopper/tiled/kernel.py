@@ -1,6 +1,9 @@
 """One persistent kernel for a layer's two GEMMs, or for a single grouped one.
 
 Each block has five roles: a scheduler, a loader of weights, a loader of tokens, and two multipliers.
+
+racecheck reports the bytes in which `warp_specialize` tells each warp its role, and `peaks` in the epilogue. A barrier
+of all the threads concerned lies between each store and its loads; mailbox.py says why the tool reports them.
 """
 
 from dataclasses import replace

@@ -3,9 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .epilogue import finish, store
+from .epilogue import finish, finish_transposed, with_factor
 from .mailbox import await_phase, await_signal, read, signal
-from .records import HALF, Mailbox, Phase, Ring, Routes, Tile, count
+from .pieces import SHARE
+from .records import Mailbox, Phase, Ring, Routes, Tile, count
+from .sides import add_side
 
 
 @gluon.jit
@@ -47,10 +49,34 @@ def _multiply_tile(
         if (tile.rows > (TILING.widths[i - 1] if i else 0)) & (tile.rows <= TILING.widths[i]):
             sums = MULTIPLY(ring, step, steps, phase.recipe.terms_in, GROUP, TILING.widths[i], TILING.run)
             await_signal(mail.described, turn)
-            if phase.recipe.transposed:
-                for j in gl.static_range(len(sums)):
-                    store(sums[j], None, j * sums[0].shape[0], GROUP * HALF, tile, phase, work, peaks, GROUP)
-            else:
-                lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
-                for j in gl.static_range(len(lows)):
+            if len(phase.recipe.ranks) > 0:
+                sums = _add_sides(sums, mail, turn, tile, phase, work, GROUP, TILING.together)
+            lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
+            for j in gl.static_range(len(lows)):
+                if phase.recipe.transposed:
+                    finish_transposed(
+                        lows[j], highs[j], tile, phase, work, GROUP, j * lows[0].shape[0], TILING.together
+                    )
+                else:
                     finish(lows[j], highs[j], mail, turn, tile, phase, work, peaks, GROUP, j * lows[0].shape[0])
+
+
+@gluon.jit
+def _add_sides(
+    sums: gl.tuple,
+    mail: Mailbox,
+    turn: gl.tensor,
+    tile: Tile,
+    phase: Phase,
+    work: Routes,
+    GROUP: gl.constexpr,
+    TOGETHER: gl.constexpr,
+) -> gl.tuple:
+    if phase.low.data.dtype.element_ty == gl.int32 and not phase.recipe.transposed:
+        scaled = ()
+        for i in gl.static_range(len(sums)):
+            scaled += (with_factor(sums[i], mail, 2 * (turn & 1) + 2 * i // len(sums), GROUP * SHARE),)
+        sums = scaled
+    for i in gl.static_range(len(phase.recipe.ranks)):
+        sums = add_side(sums, phase.sides[i], phase.recipe.ranks[i], tile, phase, work, GROUP, TOGETHER)
+    return sums

@@ -33,6 +33,7 @@ class Tiling:
     run: int = 64  # tokens that leave the registers at a time, through shared memory
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
     input_major: bool = False  # the weights are stored with the dimension that is summed over outermost
+    together: int = 0  # if not 0, a warpgroup's low and high outputs lie in one half, and alternate this many at a time
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,17 @@ class Recipe:
     gather: bool = False  # inputs are in token or route order, not sorted
     scatter: bool = False  # outputs are in route order
     transposed: bool = False  # the phase's inputs are a quantised weight's outputs; nothing follows the product
+    ranks: tuple[int, ...] = ()  # of the phase's sides; multiples of 16
+
+
+class Side(NamedTuple):
+    """A narrow product that is added to a phase's."""
+
+    rows: Any  # contiguous [routes, rank]
+    data: Any
+    expert_stride: Any
+    rank_stride: Any
+    column_stride: Any
 
 
 class Phase(NamedTuple):
@@ -64,6 +76,7 @@ class Phase(NamedTuple):
     out: Any  # contiguous [rows, terms_out * outputs]
     out_scale: Any  # given if the outputs are to be quantised
     recipe: Any
+    sides: Any = None
 
 
 class Routes(NamedTuple):

@@ -11,10 +11,9 @@ from ..mailbox import PLAIN
 from ..pieces import accumulator_layout
 from ..records import HALF, Phase, Ring, Tiling
 from ..ring import swizzled
-from .loop import STEP, WIDTHS, multiply_decoded
+from .loop import DEPTH, STEP, WIDTHS, multiply_decoded
 
-_TILING = Tiling(widths=WIDTHS, step=STEP.value, stages=3, run=32, input_major=True)
-_DEPTH = gl.constexpr(32)
+_TILING = Tiling(widths=WIDTHS, step=STEP.value, stages=3, run=32, input_major=True, together=1)
 _PAIRS = gl.constexpr(gl.DotOperandLayout(0, accumulator_layout(HALF.value, 16), 2))
 
 # $2 holds the pairs of two outputs. $0 gets their even inputs, and $1 their odd ones.
@@ -63,12 +62,12 @@ def multiply(
     WIDTH: gl.constexpr,
     RUN: gl.constexpr,
 ) -> gl.tuple:
-    return multiply_decoded(ring, step, steps, _decode, _DEPTH, 1, GROUP, WIDTH, RUN)
+    return multiply_decoded(ring, step, steps, _decode, GROUP, WIDTH, RUN)
 
 
 @gluon.jit
 def _decode(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, PART: gl.constexpr) -> gl.tuple:
-    pairs = ring.weights.index(2 * stage + GROUP).slice(PART * _DEPTH, _DEPTH).permute((1, 0)).load(_PAIRS)
+    pairs = ring.weights.index(2 * stage + GROUP).slice(PART * DEPTH, DEPTH).permute((1, 0)).load(_PAIRS)
     scale = ring.weight_scales.index(stage).slice(GROUP, 1).load(gl.BlockedLayout([1], [32], [4], [0])).item()
     scales = gl.full(pairs.shape, scale, gl.float32, _PAIRS)
     return gl.inline_asm_elementwise(_DECODE, "=r,=r,r,f,f", [pairs, scales], (gl.bfloat16, gl.bfloat16), True, 2)

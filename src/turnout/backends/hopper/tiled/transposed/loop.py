@@ -4,11 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ..pieces import SHARE, as_operand, by_token, count_pieces, piece_tokens, zero_sums
-from ..records import HALF, Ring
+from ..pieces import as_operand, by_token, count_pieces, piece_tokens, zero_sums
+from ..records import Ring
 from ..ring import await_full, hand_back
 
 WIDTHS, STEP = (32, 64, 96, 128), gl.constexpr(128)
+DEPTH = gl.constexpr(32)  # decoded at a time
 
 
 @gluon.jit
@@ -17,13 +18,11 @@ def multiply_decoded(
     step: gl.tensor,
     steps: gl.tensor,
     DECODE: gl.constexpr,
-    DEPTH: gl.constexpr,
-    TOGETHER: gl.constexpr,
     GROUP: gl.constexpr,
     WIDTH: gl.constexpr,
     RUN: gl.constexpr,
 ) -> gl.tuple:
-    """Pieces [tokens, 128]. `DECODE` gives two operands [64, DEPTH], whose rows alternate `TOGETHER` at a time."""
+    """`DECODE` gives the low and the high operand, [64, DEPTH]. Each decode overlaps the products before it."""
     PIECES: gl.constexpr = count_pieces(WIDTH)
     sums = zero_sums(WIDTH, 16) + zero_sums(WIDTH, 16)
     for k in range(steps):
@@ -38,9 +37,4 @@ def multiply_decoded(
                 fragments += (operand,)
         sums = warpgroup_mma_wait(0, deps=issued + fragments)[: 2 * PIECES]
         hand_back(ring, step + k, True)
-
-    runs, pieces = by_token(sums, RUN), ()
-    for i in gl.static_range(len(runs) // 2):
-        both = gl.join(runs[i], runs[len(runs) // 2 + i]).reshape(runs[i].shape[0], SHARE // TOGETHER, TOGETHER, 2)
-        pieces += (both.permute(0, 1, 3, 2).reshape(runs[i].shape[0], HALF),)
-    return pieces
+    return by_token(sums, RUN)

@@ -13,9 +13,9 @@ from ...intrinsics import async_load
 from ...mxfp4 import GRANULE, SPREAD, STRIP, join_eight, strip_scales
 from ..records import HALF, Phase, Ring, Tiling
 from ..ring import swizzled
-from .loop import STEP, WIDTHS, multiply_decoded
+from .loop import DEPTH, STEP, WIDTHS, multiply_decoded
 
-_TILING = Tiling(widths=WIDTHS, step=STEP.value, stages=4, run=32, input_major=True)
+_TILING = Tiling(widths=WIDTHS, step=STEP.value, stages=4, run=32, input_major=True, together=16)
 _STRIPS, _LINES = gl.constexpr(STEP // STRIP), gl.constexpr(4 * HALF // GRANULE)  # in a half; in a strip of one
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -87,11 +87,18 @@ def multiply(
     WIDTH: gl.constexpr,
     RUN: gl.constexpr,
 ) -> gl.tuple:
-    return multiply_decoded(ring, step, steps, _decode, STRIP, 16, GROUP, WIDTH, RUN)
+    return multiply_decoded(ring, step, steps, _decode, GROUP, WIDTH, RUN)
 
 
 @gluon.jit
 def _decode(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, PART: gl.constexpr) -> gl.tuple:
+    both = gl.join(_decode_strip(ring, stage, GROUP, 2 * PART), _decode_strip(ring, stage, GROUP, 2 * PART + 1))
+    return both.permute(0, 3, 1, 2).reshape(HALF // 2, DEPTH, 2).split()
+
+
+@gluon.jit
+def _decode_strip(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, PART: gl.constexpr) -> gl.tensor:
+    """[64 inputs, 16 outputs, low or high]."""
     codes = ring.weights.index(2 * stage + GROUP).slice(PART * _LINES, _LINES).load(_CODES)
     words = ring.weight_scales.index(stage).slice((GROUP * _STRIPS + PART) * _LINES, _LINES).load(_SCALES)
     by_lower = codes.reshape(_LINES, 2, 4, 2, 2).permute(0, 2, 1, 4, 3).split()  # line, lane, row, group, lower
@@ -100,7 +107,7 @@ def _decode(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, PART: gl.constexp
     lower = _decode_rows(by_lower[1], scales, excesses.split()[1], 1)
     # group, half, granule, pair of rows, lane, row, register's low bit, register's high bit, lower
     values = gl.join(upper, lower).reshape(2, 2, 2, 4, 4, 2, 2, 2, 2)
-    return values.permute(2, 0, 6, 4, 1, 8, 3, 5, 7).reshape(HALF // 2, STRIP, 2).split()
+    return values.permute(2, 0, 6, 4, 1, 8, 3, 5, 7).reshape(HALF // 2, STRIP, 2)
 
 
 @gluon.jit
