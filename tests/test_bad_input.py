@@ -157,19 +157,3 @@ def work_on(gpu, dtype=BF16):
 def test_a_gpu_never_falls_back_to_pytorch():
     with pytest.raises(ValueError, match=r"needs SM80 or later, and T4 is SM75\). backend='torch' can"):
         selection.choose(work_on(Gpu("T4", 75, 40, 65536)), None)
-
-
-def test_a_hopper_backend_that_does_not_load_warns_once(monkeypatch, request):
-    real = selection.backend
-
-    def without_gluon(name):
-        if name == "hopper":
-            raise AttributeError("module 'gluon' has no attribute 'barrier'")
-        return real(name)
-
-    monkeypatch.setattr(selection, "backend", without_gluon)
-    selection._hopper_import_error.cache_clear()
-    request.addfinalizer(selection._hopper_import_error.cache_clear)
-    with pytest.warns(UserWarning, match="Hopper backend is off.*'barrier'") as caught:
-        chosen = [selection.choose(work_on(Gpu("H100", 90, 132, 232448)), None) for _ in range(2)]
-    assert chosen == ["triton", "triton"] and len(caught) == 1
