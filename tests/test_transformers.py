@@ -5,6 +5,7 @@ import inspect
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +19,8 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import turnout
 from turnout import reference, testing
-from turnout.integrations.transformers import quantize_experts, register
+from turnout.integrations.transformers import quantize_experts, register, shortcut
+from turnout.integrations.transformers.experts import read_gate
 from turnout.prepare import pack
 
 register()
@@ -172,6 +174,29 @@ def test_a_changed_module_is_read_again():
     ours.norm = torch.nn.LayerNorm(HIDDEN)
     with pytest.raises(NotImplementedError, match="it has norm"):
         ours(x, *routing)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v4"])
+def test_the_shortcut_gives_the_usual_bits_and_follows_the_module(model_type, device):
+    module = experts_of(on_turnout(build(model_type)).to(device)).requires_grad_(False)
+    x, ids, weights = routed_input(torch.bfloat16, device)
+    for tokens, is_transposed in ((9, False), (1, False), (1, True), (0, True)):
+        inputs = 4 * x[:tokens], ids[:tokens], weights[:tokens]
+        for name, matrix in list(module.named_parameters()):
+            turned = matrix.mT if is_transposed != module.is_transposed else matrix
+            setattr(module, name, torch.nn.Parameter(turned.flip(0).contiguous(), False))
+        module.is_transposed = is_transposed
+        assert shortcut.run_directly(module, *inputs) is None  # gradients are on
+        with torch.no_grad():
+            matrices = module.gate_up_proj, module.down_proj
+            on_a_cpu = partial(shortcut.layer, read_gate(module), is_transposed, None, *inputs, *matrices)
+            actual = shortcut.run_directly(module, *inputs) if device.type == "cuda" else on_a_cpu()
+        assert torch.equal(actual, module(*inputs))
+    with torch.no_grad(), pytest.raises(TypeError, match=r"x: expected dtype torch\.bfloat16"):
+        module(x.half(), ids, weights)
+    turnout.nn.add_lora(torch.nn.Sequential(module), 2)
+    with torch.no_grad():
+        assert shortcut.run_directly(module, x, ids, weights) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

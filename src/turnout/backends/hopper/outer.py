@@ -21,6 +21,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ...device import Gpu
 from ...schedule import Plan
 from ..triton.launch import launch
+from .inputs import is_aligned
 from .intrinsics import arrive_after_copies, async_load, reinterpret, sync_warps, tma_store
 from .tiled.mailbox import allocate_barriers
 from .tiled.pieces import SHARE, accumulator_layout
@@ -35,7 +36,7 @@ _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 class Factor(NamedTuple):
     rows: Any
     stride: Any
-    columns: Any
+    routes_per_row: Any  # a constexpr: the loader has no time to divide
 
 
 class Stages(NamedTuple):
@@ -45,21 +46,20 @@ class Stages(NamedTuple):
     empty: Any
 
 
-@gluon.jit(do_not_specialize=["left_routes", "right_routes", "offsets", "routes", "experts", "rows"])
+@gluon.jit(do_not_specialize=["offsets", "routes", "experts", "rows"])
 def hopper_outer_gemm(
     out: gl.base_value,
     left: Factor,
     right: Factor,
-    left_routes: gl.tensor,
-    right_routes: gl.tensor,
     offsets: gl.tensor,
     routes: gl.tensor,
     experts: gl.tensor,
     rows: gl.tensor,
+    height: gl.tensor,
+    width: gl.tensor,
     DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """`left_routes` and `right_routes` are how many routes share a row."""
     DTYPE: gl.constexpr = out.dtype
     ring = Stages(
         gl.allocate_shared_memory(DTYPE, [STAGES, DEPTH, HEIGHT], swizzled(DTYPE)),
@@ -68,12 +68,12 @@ def hopper_outer_gemm(
         allocate_barriers(STAGES, 2),
     )
     results = gl.allocate_shared_memory(DTYPE, [2, SHARE, WIDTH], swizzled(DTYPE))
-    work = offsets, experts, rows, gl.cdiv(left.columns, HEIGHT), gl.cdiv(right.columns, WIDTH)
+    work = offsets, experts, rows, gl.cdiv(height, HEIGHT), gl.cdiv(width, WIDTH), height, width
     gl.warp_specialize(
         [
             (_multiply, (ring, work, results, out, gl.constexpr(0))),
             (_multiply, (ring, work, results, out, gl.constexpr(1))),
-            (_load, (ring, work, routes, left, right, left_routes, right_routes)),
+            (_load, (ring, work, routes, left, right)),
         ],
         [4, 4],
         [200, 104],
@@ -82,12 +82,19 @@ def hopper_outer_gemm(
 
 @gluon.jit
 def _locate(work: gl.tuple, tile: gl.tensor) -> gl.tuple:
-    """The expert, the tile's corner, and its first and last sorted rows. An empty expert takes one masked step."""
-    offsets, _, rows, down, across = work
+    """The expert, the tile's corner, and its first and last sorted rows. An empty expert takes one masked step.
+
+    A last tile is moved back to fit, which spares the loader its masks. Where two overlap, both store the same bits.
+    """
+    offsets, _, rows, down, across, height, width = work
     expert = tile // (down * across)
     begin = gl.maximum(gl.load(offsets + expert), 0)
     end = gl.minimum(gl.load(offsets + expert + 1), rows)
-    return expert, tile // across % down * HEIGHT, tile % across * WIDTH, begin, end
+    top, column = (
+        gl.minimum(tile // across % down * HEIGHT, height - HEIGHT),
+        gl.minimum(tile % across * WIDTH, width - WIDTH),
+    )
+    return expert, top, column, begin, end
 
 
 @gluon.jit
@@ -97,8 +104,6 @@ def _load(
     routes: gl.tensor,
     left: Factor,
     right: Factor,
-    left_routes: gl.tensor,
-    right_routes: gl.tensor,
 ) -> None:
     DEPTH: gl.constexpr = ring.left.shape[1]
     step = 0
@@ -110,8 +115,8 @@ def _load(
             for i in gl.static_range(len(now)):
                 if first + i * DEPTH < stop:
                     stage = await_empty(ring, step)
-                    _gather(ring.left.index(stage), left, now[i], left_routes, top)
-                    _gather(ring.right.index(stage), right, now[i], right_routes, first_column)
+                    _gather(ring.left.index(stage), left, now[i], top)
+                    _gather(ring.right.index(stage), right, now[i], first_column)
                     arrive_after_copies(ring.full.index(stage))
                     step += 1
 
@@ -127,12 +132,10 @@ def _fetch(routes: gl.tensor, first: gl.tensor, end: gl.tensor, DEPTH: gl.conste
 
 
 @gluon.jit
-def _gather(
-    target: gl.shared_memory_descriptor, factor: Factor, route: gl.tensor, per_row: gl.tensor, first: gl.tensor
-) -> None:
-    column = first + gl.arange(0, target.shape[1], gl.SliceLayout(0, _COPY))[None, :]
-    row = (route.to(gl.uint32) // per_row.to(gl.uint32)).to(gl.int64)[:, None]
-    async_load(target, factor.rows + row * factor.stride + column, (route >= 0)[:, None] & (column < factor.columns))
+def _gather(target: gl.shared_memory_descriptor, factor: Factor, route: gl.tensor, first: gl.tensor) -> None:
+    row = (route.to(gl.uint32) // factor.routes_per_row).to(gl.int64)[:, None]
+    column = gl.arange(0, target.shape[1], gl.SliceLayout(0, _COPY))[None, :]
+    async_load(target, factor.rows + first + row * factor.stride + column, (route >= 0)[:, None])
 
 
 @gluon.jit
@@ -164,16 +167,20 @@ def _multiply(
     tma.store_wait(0)
 
 
+def takes(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> bool:
+    _, height, width = out.shape
+    fits = height >= HEIGHT.value and width >= WIDTH.value and height % 16 == width % 16 == 0
+    return fits and all(each.itemsize == 2 and is_aligned(each) for each in (left, right, out))
+
+
 def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu) -> None:
-    """All three are 16-bit, with contiguous and aligned rows whose lengths are multiples of 16."""
     routes, layout = plan.routes.shape[0], gl.NVMMASharedLayout(128, 16, rank=3)
     launch(
         hopper_outer_gemm,
         gpu.multiprocessors,
         TensorDescriptor.from_tensor(out, [1, SHARE.value, WIDTH.value], layout),
-        *(Factor(each, each.stride(0), each.shape[1]) for each in (left, right)),
-        *(routes // each.shape[0] for each in (left, right)),
-        *(plan.offsets, plan.routes, out.shape[0], routes, _DEPTH, _STAGES),
+        *(Factor(each, each.stride(0), gl.constexpr(routes // len(each))) for each in (left, right)),
+        *(plan.offsets, plan.routes, out.shape[0], routes, *out.shape[1:], _DEPTH, _STAGES),
         num_warps=4,
         maxnreg=168,
     )

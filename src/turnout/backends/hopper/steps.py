@@ -10,7 +10,6 @@ from ..triton import steps as portable
 from ..triton.gradient_tiles import LOW_RANK
 from ..triton.steps import activate, combine, route_gradient, split, sum_by_token  # noqa: F401
 from . import outer, tiled
-from .inputs import is_aligned
 from .limits import decline
 
 
@@ -36,8 +35,7 @@ def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, 
 def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
     if out.stride(1) == 1:
         left, right, out = right, left, out.mT
-    fits = all(size > LOW_RANK and size % 16 == 0 for size in out.shape[1:])
-    if gpu is not None and fits and all(each.itemsize == 2 and is_aligned(each) for each in (left, right, out)):
+    if gpu is not None and outer.takes(left, right, out):
         outer.sum_outer_products(left, right, plan, out, gpu)
     else:
         portable.sum_outer_products(left, right, plan, out, gpu)

@@ -14,6 +14,7 @@ from ...nn.experts import check_format
 from ...routing import Routing
 from .experts import read_experts
 from .mxfp4 import Chooser, prepare_experts
+from .shortcut import run_directly
 from .watching import QUANTIZED, watch_models
 
 __all__ = ["quantize_experts", "register"]
@@ -65,5 +66,7 @@ def _as_module(module: torch.nn.Module) -> ExpertsModule:
 def _forward(
     module: torch.nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
+    if (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
+        return out
     routing = Routing(top_k_index, top_k_weights)
     return apply_experts(hidden_states, routing, read_experts(module), out_dtype=hidden_states.dtype)

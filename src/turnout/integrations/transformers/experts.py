@@ -10,7 +10,7 @@ import torch
 from ...formats.fp8_block import FP8
 from ...nn.experts import lora_of
 from ...weights import Experts, Weight
-from .gates import identify
+from .gates import Gate, activation_of, identify
 
 _PARTS = frozenset(
     [f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias", "_scale_inv")]
@@ -20,6 +20,12 @@ _PARTS = frozenset(
 
 def read_experts(module: Any) -> Experts:
     """Raises `NotImplementedError` for experts that Turnout would not compute exactly."""
+    gate = read_gate(module)
+    gate_up = _read_weight(module, "up_proj" if gate[0] == "up" else "gate_up_proj")
+    return Experts(gate_up, _read_weight(module, "down_proj"), activation=activation_of(gate), layout=gate[0])
+
+
+def read_gate(module: Any) -> Gate:
     if module.__dict__.get("activation_scheme", "dynamic") != "dynamic":
         raise refusal(module, "it quantises activations with static scales")
     unknown = [name for name in (*module._parameters, *module._buffers, *module._modules) if name not in _PARTS]
@@ -28,9 +34,7 @@ def read_experts(module: Any) -> Experts:
     gate = identify(module)
     if gate is None:
         raise refusal(module, "its activation is none of Turnout's")
-    layout, activation = gate
-    gate_up = _read_weight(module, "up_proj" if layout == "up" else "gate_up_proj")
-    return Experts(gate_up, _read_weight(module, "down_proj"), activation=activation, layout=layout)
+    return gate
 
 
 def refusal(module: Any, reason: str) -> NotImplementedError:

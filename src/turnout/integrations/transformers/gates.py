@@ -22,7 +22,7 @@ Gate = tuple[str, str, float | None, str, float | None]  # the layout, then the 
 _TOLERANCE = 1e-6  # lets a model work in fp32, yet tells GELU from its tanh form
 
 
-def identify(module: Any) -> tuple[str, Activation] | None:
+def identify(module: Any) -> Gate | None:
     """The layout and the activation, or None if none of ours is the same function."""
     if "_apply_gate" in module.__dict__:  # replaced on this one module, where the probe would not see it
         return None
@@ -32,8 +32,11 @@ def identify(module: Any) -> tuple[str, Activation] | None:
     else:
         act_fn, act_settings = type(act_fn), _settings(act_fn, type(act_fn).forward)
     apply_gate = type(module)._apply_gate if module.has_gate else None
-    found = _search_once(apply_gate, _settings(module, apply_gate) if apply_gate else (), act_fn, act_settings)
-    return found and (found[0], Activation(found[1], limit=found[2], clamp=found[3], alpha=found[4]))
+    return _search_once(apply_gate, _settings(module, apply_gate) if apply_gate else (), act_fn, act_settings)
+
+
+def activation_of(gate: Gate) -> Activation:
+    return Activation(gate[1], limit=gate[2], clamp=gate[3], alpha=gate[4])
 
 
 def _settings(module: torch.nn.Module, method: Any) -> Settings:
