@@ -46,13 +46,15 @@ def forward(model: Any, ids: torch.Tensor) -> float:
         return milliseconds(lambda: model.eval()(ids, use_cache=False), 3)
 
 
-def training_step(model: Any, ids: torch.Tensor) -> float:
+def training_step(model: Any, ids: torch.Tensor, repeats: int) -> float:
+    """Among several steps the host can run ahead of the GPU. A single one starts with the GPU waiting for it."""
+
     def step() -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        model(ids, labels=ids).loss.backward()
         model.zero_grad()
 
     model.train()
-    return milliseconds(step, 3)
+    return milliseconds(step, repeats)
 
 
 def decoding(model: Any, ids: torch.Tensor, **options: Any) -> float:
@@ -65,7 +67,8 @@ def decoding(model: Any, ids: torch.Tensor, **options: Any) -> float:
 def main() -> None:
     config = transformers.CompileConfig(fullgraph=True)
     compiled = partial(decoding, cache_implementation="static", compile_config=config, max_cache_len=PROMPT + NEW + 2)
-    parts = {"forward": forward, "training": training_step, "decoding": decoding, "compiled": compiled}
+    steps = {"training": partial(training_step, repeats=6), "one-step": partial(training_step, repeats=1)}
+    parts = {"forward": forward, **steps, "decoding": decoding, "compiled": compiled}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     chosen = parser.parse_args().parts

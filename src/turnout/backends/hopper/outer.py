@@ -2,6 +2,8 @@
 
 With a few hundred routes an expert, storing a tile takes as long as multiplying it. So blocks are persistent: a loader
 gathers the next tile's rows, and TMA stores the last one, while two warpgroups multiply.
+
+racecheck reports the role bytes of `warp_specialize`, which tiled/kernel.py explains.
 """
 
 from typing import Any, NamedTuple
@@ -28,7 +30,7 @@ from .tiled.pieces import SHARE, accumulator_layout
 from .tiled.ring import await_empty, await_full, hand_back, swizzled
 
 HEIGHT, WIDTH = gl.constexpr(128), gl.constexpr(256)
-_DEPTH, _STAGES = 32, 6
+_DEPTH, _STAGES = 32, 6  # 64 routes in 3 stages are up to 8% slower
 _AHEAD = gl.constexpr(128)  # routes that are fetched together, ahead of their rows
 _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 

@@ -1,4 +1,10 @@
-"""The ring of stages. It never drains between tiles: step s, counted over a block's life, uses stage s % stages."""
+"""The ring of stages. It never drains between tiles: step s, counted over a block's life, uses stage s % stages.
+
+racecheck reports a write after a read where multipliers load scales or tokens from a stage, and `async_load` later
+fills it again. That is no race: the loads precede the sync in `hand_back`, one thread then arrives on `empty`, and
+each loader waits for that. The tool does not follow that chain to an asynchronous copy, though it does to a plain
+store: the mailbox's slots are freed in the same way, and get no such report.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
