@@ -99,7 +99,7 @@ def _deal_additions(weight: Weight, ways: int) -> dict[str, Any]:
 def _pack(weight: Weight, ways: int = 1) -> Weight:
     assert weight.scale is not None
     data, scale = packed.empty(*weight.shape, weight.data.device)
-    for expert in range(len(data)):  # one at a time, to bound the temporaries
+    for expert in range(0 if data.is_meta else len(data)):  # one at a time, to bound the temporaries
         one = slice(expert, expert + 1)
         data[one], scale[one] = packed.pack(_deal(weight.data[one], ways), _deal(weight.scale[one], ways))
     return Weight(data, "mxfp4_packed", scale=scale, **_deal_additions(weight, ways))
