@@ -16,7 +16,6 @@ from turnout.backends import triton as triton_backend
 from turnout.backends.triton import gradient_tiles, passes, steps, tiles
 from turnout.backends.triton.launch import record
 from turnout.device import gpu_of
-from turnout.formats.mxfp4 import packed
 from turnout.prepare import pack
 
 META, H100 = torch.device("meta"), GPUS[90]
@@ -126,8 +125,7 @@ def test_those_are_all_the_hopper_tilings():
     hopper = pytest.importorskip("turnout.backends.hopper", exc_type=ImportError)
     chosen, offered = set(), set()
     for case, counts in product(HOPPER_CASES, HOPPER_COUNTS):
-        problem, routing = problem_with(replace(case, prepared=False), counts, META, "hopper")
-        problem.experts = stand_in_for_prepared(problem.experts) if case.prepared else problem.experts
+        problem, routing = problem_with(case, counts, META, "hopper")
         with record() as launches:
             hopper.forward(layer_of(problem, routing, H100))
         chosen |= {(problem.experts.down.format, each.args[-1]) for each in launches if "tiled" in each.name}
@@ -137,16 +135,6 @@ def test_those_are_all_the_hopper_tilings():
             offered |= {(format, tiling), (format, replace(tiling, run=32))}  # the second with fp32 results
     assert chosen == offered
     assert {width for _, tiling in offered for width in tiling.widths} <= set(EACH_WIDTH)
-
-
-def stand_in_for_prepared(experts):
-    """Packing works expert by expert, which takes long even on "meta"."""
-
-    def convert(weight):
-        data, scale = packed.empty(*weight.shape, META)
-        return turnout.Weight(data, "mxfp4_packed", scale=scale)
-
-    return replace(experts, gate_up=convert(experts.gate_up), down=convert(experts.down))
 
 
 SIDES = (1, 16, 24, 32, 48, 64, 72, 128, 160, 192, 768)

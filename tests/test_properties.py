@@ -60,7 +60,7 @@ def test_an_h100_would_take_each_shard_on_the_backends_meant(shard):
             call = describe(operation, *args, **options)
             assert refusal(backend, routed_layer(call, result_buffer(call), GPUS[90])) is None
 
-    for_all(draws(shard, 40), 1 if shard.case.format == "mxfp4" else 5, str(shard), check)  # packing is slow on "meta"
+    for_all(draws(shard, 40), 5, str(shard), check)
 
 
 def zeroed_row(forward, layer):

@@ -8,6 +8,7 @@ from .formats.dense import DTYPES as FLOATS
 from .formats.fp8_block import BLOCK, FP8
 from .routing import MAX_EXPERTS, Gating, Router, Routing, top_k_of
 from .schedule import Plan
+from .strides import last_offset
 from .weights import Experts, Placement, Weight, has_lora
 
 INPUTS = (*FLOATS, FP8)
@@ -139,8 +140,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _extent(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+    return (last_offset(tensor.shape, tensor.stride()) + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def _check_input(call: LayerCall | MatmulCall, weight: Weight, width: int) -> torch.device:

@@ -11,6 +11,7 @@ from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
 from .errors import bad_value
 from .routing import Gating, Routing
 from .schedule import Plan
+from .strides import last_offset
 from .weights import as_weight
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Any, Callable[[Any], None]]] = {
@@ -79,5 +80,5 @@ def _meta_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     if tensor.ndim == 2 and tensor.shape[1] > 1 and strides == (1, len(tensor)):
         strides = (1, rows)
     offset = tensor.data_ptr() % 128 // tensor.itemsize
-    extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    extent = offset + 1 + last_offset(shape, strides)
     return torch.empty(extent, dtype=tensor.dtype, device="meta").as_strided(shape, strides, offset)

@@ -4,6 +4,7 @@ import torch
 
 from ...formats.fp8_block import BLOCK
 from ...routing import top_k_of
+from ...strides import last_offset
 from ...weights import Rows, gate_and_up
 from .. import Layer, Matmul
 from .inputs import is_aligned, is_input_major
@@ -46,4 +47,4 @@ def decline(work: Layer | Matmul) -> str | None:
 
 def _is_far(tensor: torch.Tensor, first_axis: int) -> bool:
     """Whether an offset along the axes from `first_axis` on would not fit the int32 that the kernels keep it in."""
-    return sum((tensor.shape[axis] - 1) * tensor.stride(axis) for axis in range(first_axis, tensor.ndim)) >= 2**31
+    return last_offset(tensor.shape[first_axis:], tensor.stride()[first_axis:]) >= 2**31

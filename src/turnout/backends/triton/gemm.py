@@ -10,6 +10,7 @@ import triton.language as tl
 from ...activations import Activation
 from ...device import Gpu
 from ...formats.fp8_block import FP8
+from ...strides import last_offset
 from ...weights import Rows
 from .activations import activate, activate_ungated
 from .launch import launch
@@ -265,8 +266,7 @@ def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:
 
 
 def _end_of(scale: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(scale.shape, scale.stride(), strict=True))
-    return scale.data_ptr() + last + 1
+    return scale.data_ptr() + last_offset(scale.shape, scale.stride()) + 1
 
 
 def readable(tensor: torch.Tensor, native_fp8: bool) -> torch.Tensor:

@@ -14,6 +14,7 @@ import torch
 from triton.runtime import driver
 
 from ...device import Gpu
+from ...strides import last_offset
 from .launch import Launch, is_recording, record
 
 Result = TypeVar("Result")
@@ -96,7 +97,7 @@ def _write(function: Callable[..., Any], device: int, key: tuple[Any, ...], misa
 
     def stand_in(dtype: torch.dtype, size: torch.Size, strides: tuple[int, ...]) -> torch.Tensor:
         offset = misalignments[len(known)] // dtype.itemsize
-        extent = offset + 1 + sum(max(length - 1, 0) * stride for length, stride in zip(size, strides, strict=True))
+        extent = offset + 1 + last_offset(size, strides)
         known.append(torch.empty(extent, dtype=dtype, device="meta").as_strided(size, strides, offset))
         return known[-1]
 
