@@ -35,7 +35,7 @@ TRANSPOSED = {
 }
 # Routes are loaded first and rows through them, and each of the two gets half of the stages.
 OUTER = {
-    "narrow": Block(128, LOW_RANK, 64, 4, 5),
+    "narrow": Block(64, LOW_RANK, 64, 4, 5),  # a height of 128 spills on SM80 with Triton 3.9
     "small": Block(64, 64, 16, 4, 3),
     "dense": Block(128, 128, 32, 8, 5),
     ("narrow", 90): Block(256, LOW_RANK, 32, 4, 7),
