@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from turnout.backends.triton import sorting
 from turnout.backends.triton.launch import record
+from turnout.backends.triton.sorting import counting
 from turnout.compat.triton_kernels import kernels, plain, routing
 from turnout.compat.triton_kernels.records import Request
 
@@ -82,7 +82,7 @@ def test_every_field(where, tokens, experts, top_k, dtype, options):
 
 
 def test_blocks_longer_than_a_share(where, monkeypatch):
-    monkeypatch.setattr(sorting, "TUNING", sorting.TUNING._replace(blocks=4))
+    monkeypatch.setattr(counting, "BLOCKS_IN_USE", 4)
     ids = torch.randint(0, 32, (140, 32), generator=torch.Generator().manual_seed(0))
     check(tied_logits(140, 32).to(where), 32, expt_indx=ids.to(where))
 

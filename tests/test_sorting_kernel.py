@@ -67,7 +67,7 @@ def test_placement_with_strided_and_wide_ids_clears_in_passing(device, tokens, b
 
 @pytest.mark.parametrize("only", [31, -1])
 def test_long_blocks_of_one_id(device, monkeypatch, only):
-    monkeypatch.setattr(sorting, "TUNING", sorting.TUNING._replace(blocks=2))
+    monkeypatch.setattr(sorting.counting, "BLOCKS_IN_USE", 2)
     ids = torch.full((2500, 1), only, dtype=torch.int32, device=device)
     assert_sorted(sorting.plan(ids, 32, None, gpu_of(device)), ids, 32)
 

@@ -64,8 +64,11 @@ def result_shape(call: LayerCall | MatmulCall) -> tuple[int, ...]:
 def result_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
     if call.out is not None:
         return call.out.dtype
-    if call.out_dtype is not None:
-        return call.out_dtype
+    return working_dtype(call) if call.out_dtype is None else call.out_dtype
+
+
+def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
+    """That of x, unless x is FP8."""
     if call.x.dtype != FP8:
         return call.x.dtype
     weight = call.experts.down if isinstance(call, LayerCall) else call.weight

@@ -9,7 +9,7 @@ from .formats.fp8_block import BLOCK, FP8
 from .routing import MAX_EXPERTS, Gating, Router, Routing, top_k_of
 from .schedule import Plan
 from .strides import last_offset
-from .weights import Experts, Placement, Weight, has_lora
+from .weights import Experts, Weight, check_placement, has_lora
 
 INPUTS = (*FLOATS, FP8)
 IDS = (torch.int32, torch.int64, torch.uint32)
@@ -88,17 +88,7 @@ def check_plan(call: PlanCall) -> None:
     _check_ids("expert_ids", call.expert_ids, "T", None)
     check_int("num_experts", call.num_experts, 1, MAX_EXPERTS)
     check_choice("backend", call.backend, BACKENDS)
-    placement = call.placement
-    if placement is None:
-        return
-    check_type("placement", placement, Placement)
-    assert placement.total is not None
-    if placement.map is not None:
-        if placement.map.device != call.expert_ids.device:
-            raise bad_value("placement", f"a map on {call.expert_ids.device}", placement.map.device)
-    elif placement.offset + call.num_experts > placement.total:
-        got = f"offset {placement.offset} of {placement.total}"
-        raise bad_value("placement", f"room for the {call.num_experts} experts held here", got)
+    check_placement(call.placement, call.num_experts, call.expert_ids.device)
 
 
 def check_overlap(call: LayerCall | MatmulCall) -> None:

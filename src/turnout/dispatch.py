@@ -3,7 +3,6 @@
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -52,19 +51,16 @@ def route(call: RouteCall, gpu: Gpu | None) -> Routing:
     logits, top_k = call.gating.logits, call.gating.router.top_k
     if logits.shape[0] == 0:
         return Routing(logits.new_empty(0, top_k, dtype=torch.int32), logits.new_empty(0, top_k, dtype=torch.float32))
-    return _sort(sorter(call.backend, gpu), "route", call.gating, gpu)
+    kernels = sorter(call.backend, gpu)
+    return kernels.replay(kernels.route, call.gating, gpu)
 
 
 def plan(call: PlanCall, gpu: Gpu | None) -> Plan:
     ids = call.expert_ids
     if ids.shape[0] == 0:
         return Plan(*(ids.new_zeros(shape, dtype=torch.int32) for shape in (call.num_experts + 1, 0, ids.shape)))
-    return _sort(sorter(call.backend, gpu), "plan", ids, call.num_experts, call.placement, gpu)
-
-
-def _sort(kernels: ModuleType, name: str, *args: Any) -> Any:
-    run = getattr(kernels, name)
-    return kernels.replay(run, *args) if hasattr(kernels, "replay") else run(*args)
+    kernels = sorter(call.backend, gpu)
+    return kernels.replay(kernels.plan, ids, call.num_experts, call.placement, gpu)
 
 
 def routed_layer(call: LayerCall, out: torch.Tensor, gpu: Gpu | None) -> Layer:

@@ -8,13 +8,12 @@ import torch
 
 from . import dispatch, functional
 from .backends import Layer, Matmul
-from .calls import LayerCall, result_buffer
+from .calls import LayerCall, result_buffer, working_dtype
 from .device import Gpu, gpu_of
 from .rehearsal import describe, resized
 from .routing import Routing, top_k_of
 from .schedule import Plan
 from .selection import BEST_FIRST, choose, refusal
-from .training.products import working_dtype
 from .weights import has_lora
 
 

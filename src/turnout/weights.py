@@ -174,7 +174,7 @@ class Experts:
             object.__setattr__(self, name, value)
         self._check_options()
         self._check_weights()
-        self._check_placement()
+        check_placement(placement, self.num_experts, self.down.data.device)
         self._check_shared()
 
     @property
@@ -223,18 +223,6 @@ class Experts:
         if weights[0].block != weights[-1].block:
             raise bad_value("gate_up", "one block size", f"{weights[0].block} and {weights[-1].block}")
 
-    def _check_placement(self) -> None:
-        placement = self.placement
-        if placement is None:
-            return
-        check_type("placement", placement, Placement)
-        if placement.map is not None:
-            if placement.map.device != self.down.data.device:
-                raise bad_value("placement", f"a map on {self.down.data.device}", placement.map.device)
-        elif placement.offset + self.num_experts > self.total_experts:
-            got = f"offset {placement.offset} of {placement.total}"
-            raise bad_value("placement", f"room for the {self.num_experts} experts held here", got)
-
     def _check_shared(self) -> None:
         shared = self.shared
         if shared is None:
@@ -246,6 +234,19 @@ class Experts:
             raise bad_value("shared", f"hidden size {self.hidden_size}", shared.hidden_size)
         if shared.down.data.device != self.down.data.device:
             raise bad_value("shared", f"device {self.down.data.device}", shared.down.data.device)
+
+
+def check_placement(placement: Placement | None, num_experts: int, device: torch.device) -> None:
+    if placement is None:
+        return
+    check_type("placement", placement, Placement)
+    assert placement.total is not None
+    if placement.map is not None:
+        if placement.map.device != device:
+            raise bad_value("placement", f"a map on {device}", placement.map.device)
+    elif placement.offset + num_experts > placement.total:
+        got = f"offset {placement.offset} of {placement.total}"
+        raise bad_value("placement", f"room for the {num_experts} experts held here", got)
 
 
 def as_weight(name: str, value: Weight | torch.Tensor) -> Weight:

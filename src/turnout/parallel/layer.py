@@ -93,5 +93,5 @@ def _shared(call: LayerCall) -> torch.Tensor | None:
     ids = torch.zeros(len(call.x), 1, dtype=torch.int32, device=call.x.device)
     weights = torch.ones_like(ids, dtype=torch.float32) if call.shared_scale is None else call.shared_scale[:, None]
     alone = call._replace(routing=Routing(ids, weights), experts=call.experts.shared, shared_scale=None, status=None)
-    dtype = torch.bfloat16 if call.experts.rounding == "deepseek_v4" else torch.float32
+    dtype = dispatch.addend_dtype(call.experts)
     return run_layer(alone._replace(out=None, out_dtype=dtype, backend=dispatch.shared_backend(call)))

@@ -9,7 +9,7 @@ import torch
 
 from .. import dispatch
 from ..backends import Term
-from ..calls import LayerCall, RouteCall, result_buffer
+from ..calls import LayerCall, RouteCall, result_buffer, working_dtype
 from ..device import Gpu
 from ..routing import Gating, Routing, top_k_of
 from ..weights import Experts, Weight, has_lora, projections
@@ -24,7 +24,6 @@ from .products import (
     padded_rank,
     side_of,
     wanted_of,
-    working_dtype,
     working_input,
 )
 from .routing import route_gradients

@@ -3,7 +3,7 @@
 import torch
 
 from .. import dispatch
-from ..calls import MatmulCall, PlanCall
+from ..calls import MatmulCall, PlanCall, working_dtype
 from ..device import Gpu
 from ..schedule import ELSEWHERE, Plan
 from .products import (
@@ -16,7 +16,6 @@ from .products import (
     note_gradients,
     side_of,
     wanted_of,
-    working_dtype,
     working_input,
 )
 

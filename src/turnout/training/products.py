@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from ..backends import Matmul, Steps, Term
 from ..backends.torch.matmul import input_values
-from ..calls import LayerCall, MatmulCall
+from ..calls import LayerCall, MatmulCall, working_dtype
 from ..device import Gpu
 from ..schedule import Plan
 from ..selection import backend, choose, has_hopper, sorter
@@ -37,16 +37,7 @@ class Place(NamedTuple):
         return import_module(".steps", kernels.__name__)  # type: ignore[return-value]
 
     def replay(self, function: Callable[..., Result], *args: Any) -> Result:
-        kernels = sorter(*self)
-        return kernels.replay(function, *args) if hasattr(kernels, "replay") else function(*args)
-
-
-def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
-    """That of x, unless x is FP8."""
-    if call.x_scale is None:
-        return call.x.dtype
-    weight = call.experts.down if isinstance(call, LayerCall) else call.weight
-    return weight.data.dtype if weight.format == "dense" else torch.bfloat16
+        return sorter(*self).replay(function, *args)
 
 
 def working_input(call: LayerCall | MatmulCall) -> torch.Tensor:

@@ -14,6 +14,7 @@ from ...strides import last_offset
 from ...weights import Rows
 from .activations import activate, activate_ungated
 from .launch import launch
+from .padding import whole_warps
 from .pdl import await_previous, chained, release_next
 from .products import Matrix, multiply
 from .quantize import BLOCK, scale_for
@@ -237,15 +238,13 @@ def gemm(
         activation,
         schedule.weigh_input,
         round_to_bf16,
-        max(32, 1 << (experts - 1).bit_length()),
+        whole_warps(experts),
     )
-    busy = min(experts, rows)  # the most tiles come about when all experts but one have a single row
-    tiles = busy + (rows - busy) // tile.tokens
     route_weights = schedule.route_weights
     pdl = chained(gpu)
     launch(
         grouped_gemm,
-        tiles * -(-outputs * len(weights) // tile.weight_rows),
+        most_tiles(rows, experts, tile.tokens) * -(-outputs * len(weights) // tile.weight_rows),
         *(readable(x.data, native_fp8), x.data.stride()),
         *(x.scale, *((0, 0) if x.scale is None else x.scale.stride()), x.routes_per_row),
         *(matrices, inputs, schedule.bounds, schedule.routes, experts, rows),
@@ -255,6 +254,12 @@ def gemm(
         num_stages=tile.stages,
         launch_pdl=pdl,
     )
+
+
+def most_tiles(rows: int, experts: int, tile_rows: int) -> int:
+    """They come about when all experts but one have a single row."""
+    busy = min(experts, rows)
+    return busy + (rows - busy) // tile_rows
 
 
 def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:

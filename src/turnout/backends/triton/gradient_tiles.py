@@ -7,6 +7,7 @@ import torch
 
 from ...device import Gpu
 from .. import Term
+from .padding import power_of_two
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ OUTER = {
 
 def side_for(size: int) -> int:
     """The least side of a tensor-core operand that covers `size`."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, power_of_two(size))
 
 
 def transposed_block(terms: tuple[Term, ...], gpu: Gpu | None) -> Block:

@@ -56,9 +56,8 @@ def quantize_blocks(
 def empty_rows(x: torch.Tensor, terms: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes [T, terms, H] and scales [T, ceil(H / 128)]. A second term holds what the first left, at the same scale."""
     tokens, hidden = x.shape
-    return x.new_empty((tokens, terms, hidden), dtype=FP8), x.new_empty(
-        (tokens, -(-hidden // BLOCK)), dtype=torch.float32
-    )
+    codes = x.new_empty((tokens, terms, hidden), dtype=FP8)
+    return codes, x.new_empty((tokens, -(-hidden // BLOCK)), dtype=torch.float32)
 
 
 def quantize_into(

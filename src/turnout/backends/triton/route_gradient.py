@@ -6,7 +6,9 @@ import triton.language as tl
 
 from ...routing import Gating
 from .launch import launch
-from .routing import Strided, address, power_of_two, softplus, strided
+from .padding import whole_warps
+from .routing import softplus
+from .strided import Strided, address, strided
 
 
 @triton.jit(do_not_specialize=["token_stride", "expert_stride"])
@@ -69,4 +71,4 @@ def route_gradient(gating: Gating, upstream: torch.Tensor, out: torch.Tensor, sc
     logits, router, _, ids, scale = gating
     tokens, experts = logits.shape
     given = logits, *logits.stride(), ids, None if scale is None else strided(scale), upstream
-    launch(route_backward, tokens, *given, out, scale_out, experts, max(32, power_of_two(experts)), router, num_warps=1)
+    launch(route_backward, tokens, *given, out, scale_out, experts, whole_warps(experts), router, num_warps=1)

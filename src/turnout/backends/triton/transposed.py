@@ -16,9 +16,10 @@ from ...schedule import Plan
 from ...weights import Rows
 from .. import Matmul, Term
 from .decode import decode_fp8, decode_mxfp4, decode_packed_mxfp4
-from .gemm import find_expert, matrix_of, span, split_place
+from .gemm import find_expert, matrix_of, most_tiles, span, split_place
 from .gradient_tiles import Block, side_for, transposed_block
 from .launch import launch
+from .padding import whole_warps
 from .products import Matrix, load_mxfp4_scales, load_rows
 from .unrouted import fill_unrouted
 
@@ -196,12 +197,11 @@ def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, 
     (rows, inputs), weight = out.shape, terms[0].weight
     experts = weight.shape[0]
     block = transposed_block(terms, gpu)
-    busy = min(experts, rows)  # the most tiles come about when all experts but one have a single row
     launch(
         transposed_gemm,
-        (busy + (rows - busy) // block.height) * -(-inputs // block.width),
+        most_tiles(rows, experts, block.height) * -(-inputs // block.width),
         tuple([_factors(term, rows, block, gpu) for term in terms]),
-        *(plan.offsets, plan.routes, experts, rows, out, inputs, len(terms), add, max(32, side_for(experts)), block),
+        *(plan.offsets, plan.routes, experts, rows, out, inputs, len(terms), add, whole_warps(experts), block),
         num_warps=block.warps,
         num_stages=block.stages,
     )

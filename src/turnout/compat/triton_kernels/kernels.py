@@ -7,23 +7,16 @@ import torch
 import triton
 import triton.language as tl
 
-from ...backends.triton import sorting
 from ...backends.triton.launch import launch
+from ...backends.triton.padding import padded, width
 from ...backends.triton.pdl import await_previous, chained, release_next
-from ...backends.triton.routing import (
-    Strided,
-    address,
-    choose,
-    is_short,
-    load_rows,
-    load_slots,
-    padded,
-    softmax,
-    strided,
-    tokens_per_warp,
-    width,
-)
-from ...backends.triton.sorting import Sizes, Source, count_block, load_share, look_up, owners, store_offsets
+from ...backends.triton.ranking import choose, is_short
+from ...backends.triton.routing import load_rows, load_slots, softmax, tokens_per_warp
+from ...backends.triton.sorting import counting
+from ...backends.triton.sorting.bins import Sizes, Source
+from ...backends.triton.sorting.counting import COUNTING_WARPS, PLACING_WARPS, count_block, load_share, store_offsets
+from ...backends.triton.sorting.primitives import look_up, owners
+from ...backends.triton.strided import Strided, address, strided
 from ...device import Gpu
 from ...routing import Router
 from .records import TILE_SIZES, Request, Tables, most_tiles
@@ -151,7 +144,7 @@ def place_and_tile(
 
 def tabulate(logits: torch.Tensor, request: Request, gpu: Gpu | None) -> Tables:
     (tokens, total), (top_k, softmax_first, given_ids, kept, live_rows) = logits.shape, request
-    routes, levels, tuning, pdl = tokens * top_k, len(TILE_SIZES), sorting.TUNING, chained(gpu)
+    routes, levels, pdl = tokens * top_k, len(TILE_SIZES), chained(gpu)
     tiles = most_tiles(routes, kept, TILE_SIZES[0])
     stride = -(-tiles // 4) * 4  # keeps each map 16-byte aligned, or matmul_ogs would compile again as T changes
     ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
@@ -166,18 +159,18 @@ def tabulate(logits: torch.Tensor, request: Request, gpu: Gpu | None) -> Tables:
         tile_map=ids.new_empty_strided((levels, tiles), (stride, 1)),
     )
     on_device, count = (None, live_rows) if isinstance(live_rows, int) else (live_rows, 0)
-    rows = tuning.warps * tokens_per_warp(total, most=8)
+    rows = COUNTING_WARPS * tokens_per_warp(total, most=8)
     choice = Choice(ids, logits.new_empty(routes), on_device)
-    blocks = sorting.allocate_blocks(ids, kept, tuning.warps, rows)
+    blocks = counting.allocate_blocks(ids, kept, COUNTING_WARPS, rows)
 
     inputs = (strided(logits), None if given_ids is None else strided(given_ids))
     source, sizes = Source(strided(ids), None), Sizes(top_k, kept, total)
-    constants = (sizes, _router(top_k, softmax_first), rows, tuning.warps, pdl)
-    counting = (*inputs, choice, out.rows, blocks.counts, tokens, count, blocks.tokens, *constants)
-    launch(pick_and_count, blocks.counting, *counting, num_warps=tuning.warps)
-    parts = max(-(-blocks.placing // levels), min(-(-tiles // TILES.value), tuning.blocks // levels))
+    constants = (sizes, _router(top_k, softmax_first), rows, COUNTING_WARPS, pdl)
+    picking = (*inputs, choice, out.rows, blocks.counts, tokens, count, blocks.tokens, *constants)
+    launch(pick_and_count, blocks.counting, *picking, num_warps=COUNTING_WARPS)
+    parts = max(-(-blocks.placing // levels), min(-(-tiles // TILES.value), counting.BLOCKS_IN_USE // levels))
     placing = (source, out, choice.weights, blocks.counts, tokens, blocks.tokens, tiles, stride, sizes, pdl)
-    launch(place_and_tile, parts * levels, *placing, num_warps=tuning.placing_warps, maxnreg=128, launch_pdl=pdl)
+    launch(place_and_tile, parts * levels, *placing, num_warps=PLACING_WARPS, maxnreg=128, launch_pdl=pdl)
     return out
 
 

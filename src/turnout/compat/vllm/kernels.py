@@ -6,21 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ...backends.triton import sorting
 from ...backends.triton.launch import launch
 from ...backends.triton.pdl import await_previous, chained, release_next
-from ...backends.triton.routing import Strided, strided
-from ...backends.triton.sorting import (
-    Sizes,
-    Source,
-    count_block,
-    count_positive,
-    fill,
-    load_bins,
-    load_share,
-    look_up,
-    owners,
-)
+from ...backends.triton.sorting.bins import Sizes, Source, load_bins
+from ...backends.triton.sorting.counting import BLOCKS, PLACING_WARPS, allocate_blocks, count_block, load_share
+from ...backends.triton.sorting.primitives import count_positive, fill, look_up, owners
+from ...backends.triton.strided import Strided, strided
 from ...device import Gpu
 
 FEW = tl.constexpr(64)  # routes that one program aligns
@@ -141,11 +132,11 @@ def align(
     if routes <= FEW.value:
         launch(align_few_routes, 1, source, names, out, routes, size, sizes, block_size, num_warps=8)
     else:
-        blocks = sorting.allocate_blocks(ids, num_experts, COUNTING_WARPS)
+        blocks = allocate_blocks(ids, num_experts, COUNTING_WARPS)
         numbers, pdl = padded.new_empty(routes), chained(gpu)
         counting = (source, padded, size, numbers, blocks.counts, tokens, blocks.tokens, sizes, COUNTING_WARPS, pdl)
         launch(count_and_pad, blocks.counting, *counting, num_warps=COUNTING_WARPS)
-        programs = max(blocks.placing, min(-(-tiles // TILES.value), sorting.TUNING.blocks))
+        programs = max(blocks.placing, min(-(-tiles // TILES.value), BLOCKS.value))
         placing = (source, names, out, tiles, numbers, blocks.counts, tokens, blocks.tokens, sizes, block_size, pdl)
-        launch(place_aligned, programs, *placing, num_warps=sorting.TUNING.placing_warps, maxnreg=128, launch_pdl=pdl)
+        launch(place_aligned, programs, *placing, num_warps=PLACING_WARPS, maxnreg=128, launch_pdl=pdl)
     return out.routes, out.experts, out.rows

@@ -13,7 +13,7 @@ from ....routing import top_k_of
 from ....weights import Rows, gate_and_up
 from ... import Layer
 from ...triton.launch import launch
-from ...triton.routing import power_of_two
+from ...triton.padding import power_of_two
 from ..inputs import readable
 from ..operands import matrix_of
 from .kernels import hopper_streamed_down, hopper_streamed_up

@@ -59,9 +59,7 @@ def hopper_streamed_up(
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     item = item_numbers()
-    run(
-        "griddepcontrol.wait; griddepcontrol.launch_dependents;"
-    )  # in this order, so that the next kernel may read the roster early
+    run("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order: down reads the roster early
     entry = gl.load(roster.entries + 1 + gl.program_id(0) // STRIPS)
     if entry == 0:
         return

@@ -13,9 +13,12 @@ import triton.language as tl
 from ....routing import Gating, Routing
 from ....weights import Experts
 from ...triton.launch import launch
+from ...triton.padding import padded, power_of_two
 from ...triton.pdl import release_next
-from ...triton.routing import Gate, address, gate_of, padded, power_of_two, route_tokens
-from ...triton.sorting import Source, bins_of, count_bits, job_for
+from ...triton.routing import Gate, gate_of, route_tokens
+from ...triton.sorting.bins import Source, bins_of, job_for
+from ...triton.sorting.primitives import count_bits
+from ...triton.strided import address
 from ..inputs import contiguous
 
 MOST_ROUTES = 64  # with tokens and slots padded to powers of two
