@@ -52,6 +52,13 @@ def parameters(weight, name):
     return {f"{name}.{key}": tensor.requires_grad_() for key, tensor in found.items() if tensor is not None}
 
 
+def parameters_of(experts, prefix=""):
+    found = {} if experts.shared is None else parameters_of(experts.shared, "shared.")
+    for number, weight in enumerate(projections(experts)):
+        found |= parameters(weight, f"{prefix}{number}")
+    return found
+
+
 def gradients(out, leaves, upstream=None):
     if upstream is None:
         upstream = testing.random_rows(*out.shape, device=out.device, seed=99).to(out.dtype)
@@ -72,10 +79,7 @@ class Training(Problem):
         super().__init__(case, device, backend, tokens)
         if rank:
             self.original = adapted(self.original, rank)
-        self.parameters = {}
-        for prefix, experts in (("", self.original), ("shared.", self.original.shared)):
-            for number, weight in enumerate(projections(experts) if experts else ()):
-                self.parameters |= parameters(weight, f"{prefix}{number}")
+        self.parameters = parameters_of(self.original)
         self.experts = pack(self.original) if case.prepared else self.original
 
     @property

@@ -1,9 +1,10 @@
 """Random layers, in shards. A shard fixes what kernels are specialised on, and its draws vary all else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from cases import DEEPSEEK_V4, FP16, FP32, Case
+from gradients import adapted, assert_gradients_close, gradients, parameters, parameters_of
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from layouts import laid_out, with_tensors
@@ -11,6 +12,7 @@ from layouts import laid_out, with_tensors
 import turnout
 from turnout import Activation, Placement, Router, Routing, reference, testing
 from turnout.prepare import pack
+from turnout.weights import projections
 
 BF16, INT32, INT64, UINT32 = torch.bfloat16, torch.int32, torch.int64, torch.uint32
 HIGH = {"precision": "high"}
@@ -104,8 +106,10 @@ class Draw:
 
 
 @st.composite
-def draws(draw, shard, most_tokens=2500, most_steps=8):
-    bands = [(low, min(high, most_tokens)) for low, high in ((1, 4), (5, 40), (41, 400), (401, 2500))]
+def draws(draw, shard, most_tokens=2500, most_steps=8, least_tokens=1):
+    bands = [
+        (max(low, least_tokens), min(high, most_tokens)) for low, high in ((1, 4), (5, 40), (41, 400), (401, 2500))
+    ]
     tokens = draw(st.one_of([st.integers(low, high) for low, high in bands if low <= high]))
     _, hidden, intermediate = shard.case.sizes
     if tokens > STREAMED:
@@ -116,8 +120,8 @@ def draws(draw, shard, most_tokens=2500, most_steps=8):
 
 
 @st.composite
-def shards(draw):
-    """Any combination of features, for the backend that compiles nothing."""
+def shards(draw, exact=False):
+    """Any combination of features, for the backend that compiles nothing. If `exact`, x is fp32."""
 
     def any_of(*values):
         return draw(st.sampled_from(values))
@@ -142,12 +146,12 @@ def shards(draw):
     }
     placement, shared = any_of(None, "range", "map"), any_of(None, {"size": 32})
     choice = any_of(FP32, BF16, FP16, INT32, INT64, UINT32)
-    optional = ["x_scale", *["shared_scale"] * bool(shared)]
+    optional = ["x_scale"] * (not exact) + ["shared_scale"] * bool(shared)
     optional += ["choice_bias", "expert_scale", "expert_ids"] * choice.is_floating_point
     step = 32 if format == "mxfp4" else 1
     sizes = draw(st.integers(1, total)) if placement else total, *(step * any_of(*range(32 // step, 200 // step)),) * 2
     inputs = tuple(name for name in optional if any_of(False, True))
-    dtype, options = any_of(BF16, FP16, FP32), {**HIGH, "out_dtype": FP32}
+    dtype, options = FP32 if exact else any_of(BF16, FP16, FP32), {**HIGH, "out_dtype": FP32}
     case = Case("drawn", format, dtype, sizes, router, experts, shared, placement, inputs, options)
     return Shard(case, step, total, choice, *(any_of("aligned", "odd", "stepped", "transposed") for _ in range(3)))
 
@@ -185,8 +189,8 @@ def near_ties(logits, router, bias):
 class Trial:
     """A draw's tensors. Those that are small are made on the CPU, so that "meta" can stand in for a GPU."""
 
-    def __init__(self, shard, draw, device):
-        self.shard, self.draw, self.device, self.case = shard, draw, device, shard.case
+    def __init__(self, shard, draw, device, rank=0):
+        self.shard, self.draw, self.device, self.case, self.rank = shard, draw, device, shard.case, rank
         self.generator = torch.Generator().manual_seed(draw.seed)
         self.experts, held = self._experts()
         self.x, self.tensors = self._rows()
@@ -203,15 +207,73 @@ class Trial:
 
     def check(self, backends):
         """Returns the worst row's share of the limit."""
-        oracle = reference.moe if len(self.routing) == 2 else reference.apply_experts
-        expected = oracle(self.x, *self.routing, self.experts, **self.tensors)
-        limit, worst = testing.error_limit(self.experts, precision=self.case.options.get("precision", "fast")), 0
+        expected, limit, worst = self._expected(), self._limit(), 0
         for backend in backends:
             operation, args, options = self.arguments(backend)
             actual = operation(*args, **options, backend=backend)
             worst = max(worst, float(testing.row_errors(actual, expected).max()))
             assert worst <= limit, f"{backend}: a row is off by {worst:.2%}, which is over {limit:.0%}"
         return worst / limit
+
+    def check_step(self, backends):
+        """A clamp's slope jumps, and among many values some would round across it. So here it is out of reach."""
+        if (activation := self.experts.activation).limit is not None:
+            self.experts = replace(self.experts, activation=replace(activation, limit=1e4))
+        given, router = self.routing[0], self.case.router
+        leaves = {"weights": given.weights} if isinstance(given, Routing) else {"logits": given}
+        if router.renormalize and router.top_k == 1:  # the weight is a constant, and its gradient rounding error alone
+            leaves.pop("logits", None)
+        leaves |= {name: self.tensors[name] for name in ("expert_scale", "shared_scale") if name in self.tensors}
+        leaves = self._leaves(leaves, parameters_of(self.experts))
+        expected = self._expected()
+        wanted = self._gradients(expected + _zero_from(leaves), leaves)
+        for backend in backends:
+            operation, args, options = self.arguments(backend)
+            options |= {"batch_invariant": False} if self.rank else {}
+            actual = operation(*args, **options, backend=backend)
+            testing.assert_rows_close(actual.detach(), expected.detach(), limit=self._limit())
+            assert_gradients_close(self._gradients(actual, leaves), wanted)
+
+    def check_product(self, backends):
+        """`grouped_mm` and its gradients, on the layer's first weight. The draw's `gap` says how routes are given."""
+        weight, given, precision = projections(self.experts)[0], self.routing[0], self._precision()
+        if not isinstance(given, Routing):
+            given = reference.route(*self.routing)
+        ids, weights = given.expert_ids, given.weights.float()
+        if self.draw.gap == 0:  # the rows count as sorted, and the last few as no expert's
+            ends = torch.randint(len(ids) + 1, weight.shape[:1], generator=self.generator).sort().values
+            routes, weights = {"ends": self._small(ends.int())}, weights[:, 0]
+        else:
+            routes = {"routes": ids}
+        options = {"route_weights": weights, "x_scale": self.tensors.get("x_scale")}
+        leaves = self._leaves({"weights": weights}, parameters(weight, "weight"))
+        expected = reference.grouped_mm(self.x, weight, **routes, **options)
+        wanted = self._gradients(expected + _zero_from(leaves), leaves)
+        for backend in backends:
+            if self.draw.gap == 2:
+                routes = {"routes": turnout.plan(ids, weight.shape[0], backend=backend)}
+            taken = pack(weight) if backend == "hopper" else weight
+            actual = turnout.grouped_mm(self.x, taken, **routes, **options, precision=precision, backend=backend)
+            testing.assert_rows_close(actual.detach(), expected.detach(), limit=self._limit())
+            assert_gradients_close(self._gradients(actual, leaves), wanted)
+
+    def _expected(self):
+        oracle = reference.moe if len(self.routing) == 2 else reference.apply_experts
+        return oracle(self.x, *self.routing, self.experts, **self.tensors)
+
+    def _precision(self):
+        return self.case.options.get("precision", "fast")
+
+    def _limit(self):
+        return testing.error_limit(self.experts, precision=self._precision())
+
+    def _leaves(self, tensors, weights):
+        tensors |= {} if "x_scale" in self.tensors else {"x": self.x}
+        return {name: tensor.requires_grad_() for name, tensor in tensors.items()} | weights
+
+    def _gradients(self, out, leaves):
+        upstream = testing.random_rows(*out.shape, device=self.device, seed=self.draw.seed + 1).to(out.dtype)
+        return gradients(out, leaves, laid_out(upstream, self.shard.rows, self.draw.gap))
 
     def _normal(self, *shape):
         return torch.randn(shape, generator=self.generator)
@@ -234,6 +296,7 @@ class Trial:
             options["placement"] = Placement(map=self._small(local.where(local < count, -1)))
         sizes = count, draw.hidden, draw.intermediate
         experts = testing.random_experts(*sizes, format=case.format, **options, **case.experts)
+        experts = adapted(experts, self.rank) if self.rank else experts
         return with_tensors(experts, lambda data: laid_out(data, self.shard.weights, draw.gap), self._small), held
 
     def _rows(self):
@@ -273,6 +336,11 @@ class Trial:
             logits[unsettled] = (self._normal(int(unsettled.sum()), total) + leaning - leaning.mean()).to(dtype)
             unsettled = near_ties(logits, case.router, given.get("choice_bias"))
         return self._small(logits), case.router
+
+
+def _zero_from(leaves):
+    """The oracle's graph lacks the weights if no route has an expert here."""
+    return sum(leaf.double().sum() * 0 for leaf in leaves.values())
 
 
 def kernel_backends(shard, has_hopper):

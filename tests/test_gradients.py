@@ -1,12 +1,14 @@
 """Gradients and LoRA against the oracle, on every backend."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from cases import CASES, FP16, FP32, Case
+from cases import CASES, FP16, FP32, Case, Problem
 from conftest import HOPPER
 from gradients import KERNEL_CASES, Training, assert_gradients_close, gradients, parameters, with_lora
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import turnout
@@ -256,6 +258,23 @@ def test_quantised_tensors_have_no_gradient(which):
     out = turnout.grouped_mm(testing.random_rows(2, 32), weight, torch.tensor([[0], [1]]))
     with pytest.raises(NotImplementedError, match="FP8 codes and their scales have none"):
         out.sum().backward()
+
+
+def test_a_token_with_no_expert_adds_nothing_to_the_gradient_of_expert_scale(portable_backend, device):
+    logits, scale = torch.zeros(2, 3, device=device), torch.ones(3, device=device, requires_grad=True)
+    options = {"expert_scale": scale, "expert_ids": torch.tensor([[-1, 3], [0, 2]], device=device)}
+    for route in (reference.route, partial(turnout.route, backend=portable_backend)):
+        (gradient,) = torch.autograd.grad(route(logits, Router(2), **options).weights.sum(), scale)
+        assert gradient.tolist() == [0.5, 0, 0.5]
+
+
+def test_a_tangent_is_refused_rather_than_dropped(portable_backend, device):
+    problem = Problem(Case("small", sizes=(3, 64, 32)), device, portable_backend, tokens=2)
+    with forward_ad.dual_level():
+        problem.check(problem.run())
+        problem.x = forward_ad.make_dual(problem.x, problem.x)
+        with pytest.raises(NotImplementedError, match="an argument has a tangent"):
+            problem.run()
 
 
 def test_lora_on_one_projection_with_no_other_gradient():

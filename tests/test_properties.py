@@ -1,6 +1,6 @@
 """Seeded random layers against the oracle. For a long run on a GPU, which prints what each shard ran:
 
-TURNOUT_CASES=2000 python -m pytest -n 16 -rP tests/test_properties.py::test_kernels
+TURNOUT_CASES=2000 python -m pytest -n 16 -rP tests/test_properties.py -k "test_kernels or test_gradients"
 """
 
 import os
@@ -11,12 +11,12 @@ import pytest
 import torch
 from cases import CASES, FORMATS, FP32, Problem, plain
 from compiler import GPUS
-from conftest import HAS_GPU, HAS_HOPPER
+from conftest import HAS_GPU, HAS_HOPPER, HOPPER
 from hypothesis import strategies as st
 from properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards
 
 import turnout
-from turnout import Router, Routing
+from turnout import Router, Routing, dispatch
 from turnout.backends import torch as torch_backend
 from turnout.calls import result_buffer
 from turnout.dispatch import routed_layer
@@ -25,30 +25,57 @@ from turnout.selection import refusal
 
 LONG_RUN = int(os.environ.get("TURNOUT_CASES", 0))
 SIMPLEST = [shard for shard in SHARDS if str(shard) in ("bf16", "fp8", "mxfp4-gpt_oss")]
+RANKS = (0, 16, 24)  # of LoRA
+LEAST_FOR_GRADIENTS = 20  # tokens; with fewer, the routing's gradient is a few sums, which may all cancel
 CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def run_shard(shard, strategy, count, check):
+    """`check` takes a draw and the backends. A GPU spends its time compiling for a shard, so draws are cheap."""
+    count = -(-LONG_RUN // len(SHARDS)) or count
+    seen, runs = set(), Counter()
+
+    def check_if_new(draw):
+        if draw.seed and draw not in seen and len(seen) < count:  # the first draw is all zeros, and some repeat
+            backends = (*kernel_backends(shard, HAS_HOPPER), *["torch"] * (len(seen) % 5 == 0))
+            check(draw, backends)
+            seen.add(draw)
+            runs.update(backends)
+
+    for_all(strategy, 2 * count + 20, str(shard), check_if_new)
+    print(f"{shard}: {len(seen)} cases, {dict(runs)}")
+    assert len(seen) == count
 
 
 @pytest.mark.parametrize("shard", SIMPLEST if HAS_GPU and not LONG_RUN else SHARDS, ids=str)
 def test_kernels(shard, device):
-    """A GPU spends its time compiling for a shard, and the interpreter on each tile."""
-    count = -(-LONG_RUN // len(SHARDS)) or (20 if HAS_GPU else 1)
-    seen, runs, shares = set(), Counter(), []
+    strategy, count, shares = *((draws(shard), 20) if HAS_GPU else (draws(shard, 6, 1), 1)), []
+    run_shard(shard, strategy, count, lambda draw, backends: shares.append(Trial(shard, draw, device).check(backends)))
+    print(f"worst row at {max(shares):.0%} of its limit")
 
-    def check(draw):
-        if draw.seed and draw not in seen and len(seen) < count:  # the first draw is all zeros, and some repeat
-            backends = (*kernel_backends(shard, HAS_HOPPER), *["torch"] * (len(seen) % 5 == 0))
-            shares.append(Trial(shard, draw, device).check(backends))
-            seen.add(draw)
-            runs.update(backends)
 
-    for_all(draws(shard) if HAS_GPU else draws(shard, 6, 1), 2 * count + 20, str(shard), check)
-    print(f"{shard}: {len(seen)} cases, {dict(runs)}, worst row at {max(shares):.0%} of its limit")
-    assert len(seen) == count
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [Trial.check_step, Trial.check_product], ids=["layer", "grouped_mm"])
+@pytest.mark.parametrize("shard", SHARDS if LONG_RUN else SIMPLEST, ids=str)
+def test_gradients(shard, check, device):
+    rank, strategy = RANKS[SHARDS.index(shard) % len(RANKS)], draws(shard, least_tokens=LEAST_FOR_GRADIENTS)
+    run_shard(shard, strategy, 10, lambda draw, backends: check(Trial(shard, draw, device, rank), backends))
 
 
 def test_any_combination_in_pytorch():
     pairs = shards().flatmap(lambda shard: st.tuples(st.just(shard), draws(shard, 40)))
     for_all(pairs, 150, "any", lambda pair: Trial(*pair, CPU).check(["torch"]))
+
+
+@pytest.mark.parametrize("check", [Trial.check_step, Trial.check_product], ids=["layer", "grouped_mm"])
+def test_gradients_of_any_combination_in_pytorch(check):
+    """These layers are too narrow for 16-bit rounding to average out, so they are in fp32."""
+
+    def trials(shard):
+        strategy = draws(shard, 40, least_tokens=LEAST_FOR_GRADIENTS)
+        return st.tuples(st.just(shard), strategy, st.just(CPU), st.sampled_from(RANKS))
+
+    for_all(shards(exact=True).flatmap(trials), 80, "any", lambda drawn: check(Trial(*drawn), ["torch"]))
 
 
 @pytest.mark.parametrize("shard", SHARDS, ids=str)
@@ -71,7 +98,7 @@ def zeroed_row(forward, layer):
 def swapped_gate_and_up(forward, layer):
     gate_up = layer.experts.gate_up
     if layer.experts.layout == "interleaved":
-        swap = torch.arange(gate_up.shape[1]) ^ 1
+        swap = torch.arange(gate_up.shape[1], device=layer.x.device) ^ 1
         swapped = replace(gate_up, data=gate_up.data[:, swap], scale=gate_up.scale[:, swap], bias=gate_up.bias[:, swap])
         forward(layer._replace(experts=replace(layer.experts, gate_up=swapped)))
     else:
@@ -87,14 +114,18 @@ def dropped_route(forward, layer):
 
 @pytest.mark.parametrize("shard", SIMPLEST, ids=str)
 @pytest.mark.parametrize("fault", [zeroed_row, swapped_gate_and_up, dropped_route])
-def test_a_planted_fault_is_caught(fault, shard, monkeypatch):
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu), HOPPER])
+def test_a_planted_fault_is_caught(backend, fault, shard, device, monkeypatch):
     def run():
-        for_all(draws(shard, 40, 1), 3, str(shard), lambda draw: Trial(shard, draw, CPU).check(["torch"]))
+        for_all(draws(shard, 40, 1), 3, str(shard), lambda draw: Trial(shard, draw, device).check([backend]))
+
+    def start_with_fault(run, layer, wanted):
+        fault(lambda changed: start(run, changed, wanted), layer)
 
     run()
-    forward = torch_backend.forward
-    monkeypatch.setattr(torch_backend, "forward", lambda layer: fault(forward, layer))
-    with pytest.raises(AssertionError, match="torch: a row is off"):
+    start = dispatch._start
+    monkeypatch.setattr(dispatch, "_start", start_with_fault)
+    with pytest.raises(AssertionError, match=f"{backend}: a row is off"):
         run()
 
 

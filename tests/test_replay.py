@@ -96,6 +96,20 @@ def test_alignment_and_strides_get_scripts_of_their_own(device, kernel_backend, 
         problem.check(problem.run())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("offset", [0, 256])
+def test_freed_weights_are_refused_before_a_kernel_reads_them(device, kernel_backend, offset):
+    """FSDP frees a parameter's storage, and leaves its views."""
+    problem = Problem(CASES[0], device, kernel_backend)
+    down = problem.experts.down.data
+    flat = down.new_zeros(offset + down.numel())
+    freed = turnout.Experts(problem.experts.gate_up, flat[offset:].view_as(down))
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"of shape \[6, 256, 128\] has no memory"):
+        turnout.moe(*problem.args[:3], freed, backend=kernel_backend)
+    problem.check(problem.run())
+
+
 @pytest.mark.parametrize("top_k", [1, 2, 8])
 @pytest.mark.parametrize(("precision", "terms", "part_bytes"), [("fast", 1, 2), ("high", 2, 4)])
 def test_hopper_scratch_is_little_more_than_the_rows_of_the_routes(top_k, precision, terms, part_bytes):

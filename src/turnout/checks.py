@@ -1,8 +1,9 @@
 """Every check of a call's arguments. They run before any launch, and nothing below checks again."""
 
 import torch
+from torch.autograd import forward_ad
 
-from .calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_shape
+from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_shape
 from .errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
 from .formats.dense import DTYPES as FLOATS
 from .formats.fp8_block import BLOCK, FP8
@@ -89,6 +90,12 @@ def check_plan(call: PlanCall) -> None:
     check_int("num_experts", call.num_experts, 1, MAX_EXPERTS)
     check_choice("backend", call.backend, BACKENDS)
     check_placement(call.placement, call.num_experts, call.expert_ids.device)
+
+
+def check_no_tangents(call: Call) -> None:
+    """Kernels would drop them, which reads as a derivative of zero."""
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs(call)):
+        raise NotImplementedError("Forward-mode derivatives are not built, and an argument has a tangent")
 
 
 def check_overlap(call: LayerCall | MatmulCall) -> None:

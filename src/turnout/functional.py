@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from . import autocast, checks, dispatch, ops, training
 from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
@@ -166,6 +167,8 @@ def _run(
 ) -> Result:
     if torch.compiler.is_compiling() or type(first) is not torch.Tensor or first.is_meta:
         return as_op(call)
+    if forward_ad._current_level >= 0:
+        checks.check_no_tangents(call)
     if out is not None or status is not None:
         checks.check_overlap(call)
     if torch.is_grad_enabled() and _in_autograd(call, out):

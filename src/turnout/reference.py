@@ -58,7 +58,7 @@ def route(
     picks = ids.where(exists, 0)
     weights = scores.gather(1, picks).where(exists, 0)
     if router.renormalize and router.score == "softmax":
-        weights = logits.gather(1, picks).where(exists, -torch.inf).softmax(1)
+        weights = logits.gather(1, picks).where(exists, -torch.inf).softmax(1).where(exists, 0)
     elif router.renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     if expert_scale is not None:

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 _ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, Gpu))
 _ALIGNMENT = 16  # the most that Triton specialises on
 _SPACING = 256  # of the buffers within the scratch
+_LOW_ADDRESS = 2**40  # a tensor without memory gives its offset for an address, and real ones are seldom this low
 
 
 class _Script(NamedTuple):
@@ -46,6 +47,8 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     if device.type != "cuda" or is_recording():
         return function(*args)
     addresses = [tensor.data_ptr() for tensor in tensors]
+    if min(addresses) < _LOW_ADDRESS:
+        _check_memory(tensors)
     script = _write(function, device.index, tuple(key), tuple([address % _ALIGNMENT for address in addresses]))
 
     results = [
@@ -59,6 +62,16 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     for run, arguments in script.launches:
         run(stream, *arguments(addresses))
     return script.assemble(results)
+
+
+def _check_memory(tensors: list[torch.Tensor]) -> None:
+    """A kernel that followed a null address would end the CUDA context."""
+    for tensor in tensors:
+        if tensor.numel() and tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize):
+            raise ValueError(
+                f"The {tensor.dtype} {type(tensor).__name__} of shape {list(tensor.shape)} has no memory of its own. "
+                "Pass a DTensor's local tensor, and use sharded parameters only while they are gathered."
+            )
 
 
 def _flatten(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]) -> None:
