@@ -23,7 +23,7 @@ KERNELS = (
     "split_values",
     "hopper_outer_gemm",
 )
-ON_HOPPER = [("bf16", 0), ("fp8", 16), ("mxfp4-prepared", 16)]
+ON_HOPPER = [("bf16", 0), ("fp8", 16), ("mxfp4-prepared", 16), ("mxfp4-input_major-704", 0)]
 
 
 def step_launches(case, rank, gpu, tokens):

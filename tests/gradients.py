@@ -27,6 +27,7 @@ KERNEL_CASES = [
     ("mxfp4-160", 0),
     ("mxfp4-deepseek_v4", 0),
     ("mxfp4-gpt_oss-2880", 8),
+    ("mxfp4-input_major-704", 0),
 ]
 
 

@@ -19,6 +19,7 @@ class Block:
     depth: int
     warps: int
     stages: int
+    registers: int | None = None  # with no stated budget, ptxas may spill to fit one more program on an SM
 
 
 LOW_RANK = 64  # up to this side a product is bound by memory, and wants many small programs
@@ -36,7 +37,7 @@ TRANSPOSED = {
 }
 # Routes are loaded first and rows through them, and each of the two gets half of the stages.
 OUTER = {
-    "narrow": Block(64, LOW_RANK, 64, 4, 5),  # a height of 128 spills on SM80 with Triton 3.9
+    "narrow": Block(128, LOW_RANK, 64, 4, 5, registers=255),
     "small": Block(64, 64, 16, 4, 3),
     "dense": Block(128, 128, 32, 8, 5),
     ("narrow", 90): Block(256, LOW_RANK, 32, 4, 7),

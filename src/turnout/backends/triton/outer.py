@@ -74,4 +74,5 @@ def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out:
         *(plan.offsets, plan.routes, experts, rows, out, out.stride(), block),
         num_warps=block.warps,
         num_stages=block.stages,
+        maxnreg=block.registers,
     )

@@ -33,6 +33,7 @@ class Reading:
     block_inputs: int
     run: int  # adjacent inputs of a tile that are sure to share an FP8 scale
     depth: int
+    input_major: bool
 
 
 class Factors(NamedTuple):
@@ -110,6 +111,8 @@ def _add_term(
                 right = _load_fp8(term.matrix, expert, output, start, first, inputs, READING, WIDTH)
             else:
                 right = _load_mxfp4(term.matrix, expert, output, first, inputs, WIDTH)
+                if READING.input_major:  # Triton would fold the last reshape into shared memory, and fail to compile
+                    right = tl.where((first + tl.arange(0, WIDTH) < inputs)[None, :], right, 0.0)
         total = tl.dot(left, right.to(left.dtype), total, input_precision="ieee")
     return total
 
@@ -204,6 +207,7 @@ def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, 
         *(plan.offsets, plan.routes, experts, rows, out, inputs, len(terms), add, whole_warps(experts), block),
         num_warps=block.warps,
         num_stages=block.stages,
+        maxnreg=block.registers,
     )
     if not add:
         fill_unrouted(Matmul(terms[0].rows, None, weight, plan, None, None, out, gpu))
@@ -213,6 +217,7 @@ def _factors(term: Term, routes: int, block: Block, gpu: Gpu | None) -> Factors:
     rows, weight = term
     outputs, (block_outputs, block_inputs) = weight.shape[1], weight.block or (0, 0)
     depth = min(block.depth, side_for(outputs))
-    reading = Reading(weight.format, block_outputs, block_inputs, math.gcd(block_inputs, block.width), depth)
+    run, input_major = math.gcd(block_inputs, block.width), weight.data.stride(2) != 1
+    reading = Reading(weight.format, block_outputs, block_inputs, run, depth, input_major)
     matrix = matrix_of(Rows(weight), gpu is not None and gpu.capability >= 89)._replace(bias=None, bias_strides=())
     return Factors(rows, rows.stride(), routes // rows.shape[0], matrix, outputs, tl.constexpr(reading))
