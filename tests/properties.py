@@ -226,13 +226,13 @@ class Trial:
         leaves |= {name: self.tensors[name] for name in ("expert_scale", "shared_scale") if name in self.tensors}
         leaves = self._leaves(leaves, parameters_of(self.experts))
         expected = self._expected()
-        wanted = self._gradients(expected + _zero_from(leaves), leaves)
+        find, wanted = self._gradients(expected, leaves)
         for backend in backends:
             operation, args, options = self.arguments(backend)
             options |= {"batch_invariant": False} if self.rank else {}
             actual = operation(*args, **options, backend=backend)
             testing.assert_rows_close(actual.detach(), expected.detach(), limit=self._limit())
-            assert_gradients_close(self._gradients(actual, leaves), wanted)
+            assert_gradients_close(find(actual), wanted)
 
     def check_product(self, backends):
         """`grouped_mm` and its gradients, on the layer's first weight. The draw's `gap` says how routes are given."""
@@ -248,14 +248,14 @@ class Trial:
         options = {"route_weights": weights, "x_scale": self.tensors.get("x_scale")}
         leaves = self._leaves({"weights": weights}, parameters(weight, "weight"))
         expected = reference.grouped_mm(self.x, weight, **routes, **options)
-        wanted = self._gradients(expected + _zero_from(leaves), leaves)
+        find, wanted = self._gradients(expected, leaves)
         for backend in backends:
             if self.draw.gap == 2:
                 routes = {"routes": turnout.plan(ids, weight.shape[0], backend=backend)}
             taken = pack(weight) if backend == "hopper" else weight
             actual = turnout.grouped_mm(self.x, taken, **routes, **options, precision=precision, backend=backend)
             testing.assert_rows_close(actual.detach(), expected.detach(), limit=self._limit())
-            assert_gradients_close(self._gradients(actual, leaves), wanted)
+            assert_gradients_close(find(actual), wanted)
 
     def _expected(self):
         oracle = reference.moe if len(self.routing) == 2 else reference.apply_experts
@@ -271,9 +271,18 @@ class Trial:
         tensors |= {} if "x_scale" in self.tensors else {"x": self.x}
         return {name: tensor.requires_grad_() for name, tensor in tensors.items()} | weights
 
-    def _gradients(self, out, leaves):
-        upstream = testing.random_rows(*out.shape, device=self.device, seed=self.draw.seed + 1).to(out.dtype)
-        return gradients(out, leaves, laid_out(upstream, self.shard.rows, self.draw.gap))
+    def _gradients(self, expected, leaves):
+        """A function that finds a result's, and the oracle's.
+
+        The loss is a squared distance. With noise alone upstream, sums over tokens could cancel to rounding error.
+        """
+        target = testing.random_rows(*expected.shape, device=self.device, seed=self.draw.seed + 1)
+        upstream = (expected.detach() - target).bfloat16()
+
+        def find(out):
+            return gradients(out, leaves, laid_out(upstream.to(out.dtype), self.shard.rows, self.draw.gap))
+
+        return find, find(expected + _zero_from(leaves))
 
     def _normal(self, *shape):
         return torch.randn(shape, generator=self.generator)
@@ -336,6 +345,12 @@ class Trial:
             logits[unsettled] = (self._normal(int(unsettled.sum()), total) + leaning - leaning.mean()).to(dtype)
             unsettled = near_ties(logits, case.router, given.get("choice_bias"))
         return self._small(logits), case.router
+
+
+def widened(shard):
+    """Training rounds gate and up to 16 bits, and over a short row that does not always average out below 1%."""
+    experts, *sizes = shard.case.sizes
+    return replace(shard, case=replace(shard.case, sizes=(experts, *(size + 512 * (size < 512) for size in sizes))))
 
 
 def _zero_from(leaves):

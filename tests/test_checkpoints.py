@@ -30,9 +30,11 @@ def assert_same_block(loaded, model, layer=LAYER, dtype=torch.bfloat16):
 
 
 def dequantised_by_transformers(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if hasattr(config, "quantization_config"):
+        config.quantization_config["dequantize"] = True  # with a GPU in sight, it would keep the codes
+    options = {"config": config, "dtype": torch.float32, "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def fp8_codes(tensor, block=32):

@@ -1,6 +1,6 @@
 """Seeded random layers against the oracle. For a long run on a GPU, which prints what each shard ran:
 
-TURNOUT_CASES=2000 python -m pytest -n 16 -rP tests/test_properties.py -k "test_kernels or test_gradients"
+TURNOUT_CASES=2000 python -m pytest -n 16 -rP tests/test_properties.py
 """
 
 import os
@@ -13,7 +13,7 @@ from cases import CASES, FORMATS, FP32, Problem, plain
 from compiler import GPUS
 from conftest import HAS_GPU, HAS_HOPPER, HOPPER
 from hypothesis import strategies as st
-from properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards
+from properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards, widened
 
 import turnout
 from turnout import Router, Routing, dispatch
@@ -58,7 +58,8 @@ def test_kernels(shard, device):
 @pytest.mark.parametrize("check", [Trial.check_step, Trial.check_product], ids=["layer", "grouped_mm"])
 @pytest.mark.parametrize("shard", SHARDS if LONG_RUN else SIMPLEST, ids=str)
 def test_gradients(shard, check, device):
-    rank, strategy = RANKS[SHARDS.index(shard) % len(RANKS)], draws(shard, least_tokens=LEAST_FOR_GRADIENTS)
+    rank, shard = RANKS[SHARDS.index(shard) % len(RANKS)], widened(shard)
+    strategy = draws(shard, least_tokens=LEAST_FOR_GRADIENTS)
     run_shard(shard, strategy, 10, lambda draw, backends: check(Trial(shard, draw, device, rank), backends))
 
 
