@@ -21,3 +21,9 @@ class Plan:
     offsets: torch.Tensor
     routes: torch.Tensor
     rows: torch.Tensor
+
+
+def most_tiles(rows: int, experts: int, tile_rows: int) -> int:
+    """The most that sorted rows can take, which is when all experts but one have a single row."""
+    busy = min(experts, rows)
+    return busy + (rows - busy) // tile_rows

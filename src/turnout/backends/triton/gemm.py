@@ -10,6 +10,7 @@ import triton.language as tl
 from ...activations import Activation
 from ...device import Gpu
 from ...formats.fp8_block import FP8
+from ...schedule import most_tiles
 from ...strides import last_offset
 from ...weights import Rows
 from .activations import activate, activate_ungated
@@ -254,12 +255,6 @@ def gemm(
         num_stages=tile.stages,
         launch_pdl=pdl,
     )
-
-
-def most_tiles(rows: int, experts: int, tile_rows: int) -> int:
-    """They come about when all experts but one have a single row."""
-    busy = min(experts, rows)
-    return busy + (rows - busy) // tile_rows
 
 
 def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 
 from ...device import Gpu
-from ...schedule import Plan
+from ...schedule import Plan, most_tiles
 from ...weights import Rows
 from .. import Matmul, Term
 from .decode import decode_fp8, decode_mxfp4, decode_packed_mxfp4
-from .gemm import find_expert, matrix_of, most_tiles, span, split_place
+from .gemm import find_expert, matrix_of, span, split_place
 from .gradient_tiles import Block, side_for, transposed_block
 from .launch import launch
 from .padding import whole_warps

@@ -19,7 +19,8 @@ from ...backends.triton.sorting.primitives import look_up, owners
 from ...backends.triton.strided import Strided, address, strided
 from ...device import Gpu
 from ...routing import Router
-from .records import TILE_SIZES, Request, Tables, most_tiles
+from ...schedule import most_tiles
+from .records import TILE_SIZES, Request, Tables
 
 LEVELS = tl.constexpr(len(TILE_SIZES))  # each doubles the size before it
 SMALLEST_TILE = tl.constexpr(TILE_SIZES[0])

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 
 from ...backends.torch import plan, route
 from ...routing import Gating, Router
-from .records import TILE_SIZES, Request, Tables, most_tiles
+from ...schedule import most_tiles
+from .records import TILE_SIZES, Request, Tables
 
 
 def weigh(logits: torch.Tensor, ids: torch.Tensor, softmax_first: bool) -> torch.Tensor:

@@ -5,12 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from ...schedule import most_tiles
+
 TILE_SIZES = (16, 32, 64, 128)
-
-
-def most_tiles(routes: int, experts: int, tile_size: int) -> int:
-    """The worst case: all experts but one have a single route."""
-    return routes if routes <= experts else experts - 1 + -(-(routes - experts + 1) // tile_size)
 
 
 @dataclass
