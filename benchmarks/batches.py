@@ -11,9 +11,9 @@ from layers import LAYERS, TOKENS, Layer, make_batch, make_layer
 
 import turnout
 from turnout import reference, testing
-from turnout.calls import Call
-from turnout.prepare import pack
-from turnout.rehearsal import describe
+from turnout.convert.prepare import pack
+from turnout.dispatch.calls import Call
+from turnout.dryrun.meta import describe
 
 META, LARGE = torch.device("meta"), 10 * TOKENS[-1]
 

@@ -13,8 +13,8 @@ from harness import DEVICE, Graph, capture, compiling, microseconds, sample
 
 import turnout
 from turnout import Activation, reference, testing
-from turnout.calls import Call
-from turnout.rehearsal import describe
+from turnout.dispatch.calls import Call
+from turnout.dryrun.meta import describe
 
 EXPERTS, ROUTER, TOKENS = 128, turnout.Router(8), (64, 4096)
 Arguments = dict[str, Any]

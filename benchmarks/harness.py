@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout import testing, variants
-from turnout.backends.triton.launch import Launch
-from turnout.calls import Call
+from turnout import testing
+from turnout.backends.common.launch import Launch
 from turnout.cli.timing import _FLUSH_FLOATS, _on_gpu
 from turnout.device import gpu_of
-from turnout.rehearsal import token_count
+from turnout.dispatch.calls import Call
+from turnout.dryrun import variants
+from turnout.dryrun.meta import token_count
 
 DEVICE = torch.device("cuda", 0)
 CHECKED_ROWS = 256

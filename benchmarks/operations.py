@@ -15,9 +15,9 @@ from harness import DEVICE, capture, compiling, microseconds, sample
 
 import turnout
 from turnout import reference, testing
-from turnout.calls import Call
 from turnout.cli.presets import PRESETS, random_layer
-from turnout.rehearsal import describe
+from turnout.dispatch.calls import Call
+from turnout.dryrun.meta import describe
 
 QWEN3 = PRESETS["qwen3-30b"]
 PROJECTIONS, TOKENS = ("gate_up", "down"), (1, 256, 4096, 16384)

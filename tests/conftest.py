@@ -5,16 +5,13 @@ import os
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
-HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+from support.hardware import HAS_GPU, HOPPER
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    import interpreter  # noqa: F401
+    from support import interpreter  # noqa: F401
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-
-HOPPER = pytest.param("hopper", marks=[pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="needs SM90")])
 
 
 def pytest_runtest_setup(item):

@@ -3,13 +3,13 @@
 from . import nn
 from .activations import Activation
 from .checkpoints import LoadedLayer, load_experts
-from .explain import Explanation, explain
+from .convert.prepare import prepare, unprepare
+from .convert.quantization import dequantize, quantize
+from .dryrun.explain import Explanation, explain
+from .dryrun.warmup import warmup
 from .functional import apply_experts, grouped_mm, moe, plan, route
-from .prepare import prepare, unprepare
-from .quantization import dequantize, quantize
 from .routing import Router, Routing
 from .schedule import Plan
-from .warmup import warmup
 from .weights import Experts, Lora, Placement, Weight
 
 __all__ = [

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 
-from . import autocast, checks, dispatch, ops, training
-from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
+from . import ops, training
 from .device import Gpu, gpu_of
+from .dispatch import autocast, checks, execute
+from .dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
 from .routing import Gating, Router, Routing
 from .schedule import Plan
 from .weights import Experts, Placement, Weight, as_weight, has_lora
@@ -98,7 +99,7 @@ def route(
     """
     call = RouteCall(Gating(logits, router, choice_bias, expert_ids, expert_scale), backend)
     checks.check_route(call)
-    return _run(call, logits, dispatch.route, ops.route)
+    return _run(call, logits, execute.route, ops.route)
 
 
 def plan(
@@ -110,7 +111,7 @@ def plan(
     """
     call = PlanCall(expert_ids, num_experts, placement, backend)
     checks.check_plan(call)
-    return _run(call, expert_ids, dispatch.plan, ops.plan)
+    return _run(call, expert_ids, execute.plan, ops.plan)
 
 
 def grouped_mm(
@@ -145,7 +146,7 @@ def grouped_mm(
     if autocast.is_on():
         call = autocast.matmul(call)
     checks.check_matmul(call)
-    directly = dispatch.grouped_mm if call.weight.lora is None else training.grouped_mm
+    directly = execute.grouped_mm if call.weight.lora is None else training.grouped_mm
     return _run(call, call.x, directly, ops.grouped_mm, out, status)
 
 
@@ -153,7 +154,7 @@ def run_layer(call: LayerCall) -> torch.Tensor:
     if autocast.is_on():
         call = autocast.layer(call)
     checks.check_layer(call)
-    directly = training.layer if has_lora(call.experts) else dispatch.layer
+    directly = training.layer if has_lora(call.experts) else execute.layer
     return _run(call, call.x, directly, ops.layer, call.out, call.status)
 
 

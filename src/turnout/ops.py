@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import dispatch, training
+from . import training
 from .activations import Activation
-from .calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer, result_dtype
 from .device import gpu_of
+from .dispatch import execute
+from .dispatch.calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer, result_dtype
 from .routing import Gating, Router, Routing
 from .schedule import Plan
 from .weights import Experts, Lora, Placement, Weight
@@ -255,5 +256,5 @@ class _Eager(torch.autograd.Function):
 _layer_op = _define("layer", _run_with_status(training.layer), _fake_result)
 _keeping_op = _define("layer_keeping", _run_and_keep, lambda call: _fake_result(call) + training.empty_kept(call))
 _grouped_mm_op = _define("grouped_mm", _run_with_status(training.grouped_mm), _fake_result)
-_route_op = _define("route", _run_to_record(dispatch.route), _fake_routing)
-_plan_op = _define("plan", _run_to_record(dispatch.plan), _fake_plan)
+_route_op = _define("route", _run_to_record(execute.route), _fake_routing)
+_plan_op = _define("plan", _run_to_record(execute.plan), _fake_plan)

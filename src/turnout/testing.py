@@ -7,7 +7,7 @@ import torch
 
 from .errors import bad_value, check_choice
 from .formats.fp8_block import FP8, LARGEST, check_block
-from .formats.mxfp4.checkpoint import GROUP
+from .formats.mxfp4 import GROUP
 from .weights import Experts, Weight
 
 __all__ = [

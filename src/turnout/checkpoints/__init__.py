@@ -4,12 +4,12 @@ import os
 
 import torch
 
-from ..calls import RouteCall
-from ..checks import check_route
+from ..convert.sharding import Share
+from ..dispatch.calls import RouteCall
+from ..dispatch.checks import check_route
 from ..errors import check_int, check_type
 from ..formats import dense
 from ..routing import Gating
-from ..sharding import Share
 from ..weights import Experts
 from .architectures import Architecture, read_architecture
 from .block import ROUTER, Block

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..sharding import Share, cut, held_experts, join
+from ..convert.sharding import Share, cut, held_experts, join
 from ..weights import Experts, Placement, Weight
 from .architectures import Architecture
 from .block import Block

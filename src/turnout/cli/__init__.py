@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import track
 
 from ..compat.flashinfer.solution import solution
+from ..dryrun.explain import explain
 from ..errors import bad_value, check_choice
-from ..explain import explain
 from . import report
 from .baseline import Baseline
 from .measurement import Measurement, measure

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from ..backends.torch.activations import activate
 from ..backends.torch.matmul import input_values
 from ..backends.torch.routing import route
-from ..quantization import quantize
+from ..convert.quantization import quantize
 from ..routing import Gating
 from ..weights import Experts, Weight, gate_and_up
 from .workload import Batch

@@ -6,7 +6,7 @@ import torch
 
 from ..activations import Activation
 from ..checkpoints import LoadedLayer
-from ..formats.mxfp4.checkpoint import GROUP
+from ..formats.mxfp4 import GROUP
 from ..routing import Router
 from ..testing import random_experts, random_rows
 from ..weights import Placement

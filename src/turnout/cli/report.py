@@ -9,7 +9,7 @@ import torch
 from rich import box
 from rich.table import Table
 
-from ..explain import Explanation
+from ..dryrun.explain import Explanation
 from .measurement import CHECKED_ROWS, Measurement
 from .presets import PRESETS
 from .roofline import Ceilings

@@ -8,10 +8,10 @@ import torch
 
 from ..checkpoints import load_experts
 from ..checkpoints.layer import LoadedLayer, moe_arguments
+from ..convert.prepare import prepare
 from ..device import gpu_of
 from ..errors import bad_value
 from ..formats import fp8_block
-from ..prepare import prepare
 from ..testing import random_rows
 from .presets import PRESETS, random_layer
 

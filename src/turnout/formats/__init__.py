@@ -4,8 +4,7 @@ from typing import Protocol
 
 import torch
 
-from . import dense, fp8_block, mxfp4
-from .mxfp4 import packed
+from . import dense, fp8_block, mxfp4, mxfp4_packed
 
 Block = tuple[int, int]
 
@@ -25,4 +24,4 @@ class Format(Protocol):
         """The values [E, out, in], rounded once to `dtype`."""
 
 
-FORMATS: dict[str, Format] = {"dense": dense, "fp8_block": fp8_block, "mxfp4": mxfp4, "mxfp4_packed": packed}
+FORMATS: dict[str, Format] = {"dense": dense, "fp8_block": fp8_block, "mxfp4": mxfp4, "mxfp4_packed": mxfp4_packed}

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import torch
 
+from ..convert.prepare import pack, prepare, unprepare
+from ..convert.quantization import quantize
 from ..errors import bad_value, check_choice, check_type
-from ..formats.mxfp4.checkpoint import GROUP
+from ..formats.mxfp4 import GROUP
 from ..functional import apply_experts
-from ..prepare import pack, prepare, unprepare
-from ..quantization import quantize
 from ..routing import Routing
 from ..weights import Experts, Lora, Weight, has_lora
 from .pinned import PinnedDtypes

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from .. import functional
+from ..convert.sharding import Share, shard
 from ..routing import Gating, Router, Routing
-from ..sharding import Share, shard
 from ..weights import Experts
 from .groups import Group
 from .layer import run

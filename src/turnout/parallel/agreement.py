@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..calls import LayerCall, inputs, result_dtype
+from ..convert.sharding import held_channels
+from ..dispatch.calls import LayerCall, inputs, result_dtype
 from ..errors import bad_value
 from ..routing import Gating, Routing, top_k_of
-from ..sharding import held_channels
 from .groups import gather_on_host
 
 _ERROR_CHARACTERS = 160  # JSON may need 12 bytes for one

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..calls import LayerCall
+from ..dispatch.calls import LayerCall
 from ..functional import run_layer
 from ..routing import Gating, Routing
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..calls import LayerCall
+from ..dispatch.calls import LayerCall
 from ..functional import route, run_layer
 from ..routing import Gating, Routing
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from .. import autocast, checks, dispatch
-from ..calls import LayerCall, result_buffer, result_dtype
 from ..device import gpu_of
+from ..dispatch import autocast, checks, execute
+from ..dispatch.calls import LayerCall, result_buffer, result_dtype
+from ..dispatch.selection import choose
+from ..dryrun.meta import resized
 from ..errors import bad_value, check_choice, check_type
 from ..functional import run_layer
-from ..rehearsal import resized
 from ..routing import Routing
-from ..selection import choose
 from . import all_reduce, all_to_all
 from .agreement import agree, report_failure
 from .groups import Group, process_group
@@ -73,10 +73,10 @@ def _checked(arguments: dict[str, Any], exchange: str, check: bool, ranks: int) 
 
 def _check_runnable(call: LayerCall) -> None:
     """Once the tokens have moved, only the ranks that got some would raise, and the others would wait for them."""
-    probe = resized(call, dispatch.CHUNK_STEP)
-    work = dispatch.routed_layer(probe, result_buffer(probe), gpu_of(call.x.device))
+    probe = resized(call, execute.CHUNK_STEP)
+    work = execute.routed_layer(probe, result_buffer(probe), gpu_of(call.x.device))
     choose(work, call.backend)
-    dispatch.chunks(probe, work)
+    execute.chunks(probe, work)
 
 
 def _routed_only(call: LayerCall) -> LayerCall:
@@ -93,5 +93,5 @@ def _shared(call: LayerCall) -> torch.Tensor | None:
     ids = torch.zeros(len(call.x), 1, dtype=torch.int32, device=call.x.device)
     weights = torch.ones_like(ids, dtype=torch.float32) if call.shared_scale is None else call.shared_scale[:, None]
     alone = call._replace(routing=Routing(ids, weights), experts=call.experts.shared, shared_scale=None, status=None)
-    dtype = dispatch.addend_dtype(call.experts)
-    return run_layer(alone._replace(out=None, out_dtype=dtype, backend=dispatch.shared_backend(call)))
+    dtype = execute.addend_dtype(call.experts)
+    return run_layer(alone._replace(out=None, out_dtype=dtype, backend=execute.shared_backend(call)))

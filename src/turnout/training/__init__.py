@@ -2,11 +2,11 @@
 
 import torch
 
-from ..calls import LayerCall, MatmulCall, RouteCall
 from ..device import Gpu
-from .experts import empty_kept, keeps, layer, layer_gradients  # noqa: F401
-from .matmul import grouped_mm, matmul_gradients  # noqa: F401
-from .products import Gradients
+from ..dispatch.calls import LayerCall, MatmulCall, RouteCall
+from .experts import empty_kept, keeps, layer, layer_gradients
+from .matmul import grouped_mm, matmul_gradients
+from .projection import Gradients
 from .routing import route_gradients
 
 

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import dispatch
 from ..backends import Term
-from ..calls import LayerCall, RouteCall, result_buffer, working_dtype
 from ..device import Gpu
+from ..dispatch import execute
+from ..dispatch.calls import LayerCall, RouteCall, result_buffer, working_dtype
 from ..routing import Gating, Routing, top_k_of
 from ..weights import Experts, Weight, has_lora, projections
-from .passes import Pass, kept_dtype
-from .products import (
+from .projection import (
     Gradients,
     Place,
     Routes,
@@ -27,6 +26,7 @@ from .products import (
     working_input,
 )
 from .routing import route_gradients
+from .stages import Pass, kept_dtype
 
 
 def keeps(call: LayerCall) -> bool:
@@ -49,7 +49,7 @@ def empty_kept(call: LayerCall) -> list[torch.Tensor]:
 def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = None) -> torch.Tensor:
     """Appends to `kept`, if that is given. With nothing to keep and no LoRA, the fused kernels run."""
     if kept is None and not has_lora(call.experts):
-        return dispatch.layer(call, gpu)
+        return execute.layer(call, gpu)
     out = result_buffer(call)
     if out.shape[0] == 0:
         if kept is not None:
@@ -58,7 +58,7 @@ def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = No
     routed, shared = _passes(call, working_input(call), gpu)
     addend, second = None, []
     if shared is not None:
-        addend = out.new_empty(out.shape, dtype=dispatch.addend_dtype(call.experts))
+        addend = out.new_empty(out.shape, dtype=execute.addend_dtype(call.experts))
         second = _forward(shared, addend, call.precision, None, None)
     first = _forward(routed, out, call.precision, call.status, addend)
     if kept is not None:
@@ -89,13 +89,13 @@ def layer_gradients(
 def _passes(call: LayerCall, x: torch.Tensor, gpu: Gpu | None) -> tuple[Pass, Pass | None]:
     routing, experts = call.routing, call.experts
     if isinstance(routing, Gating):
-        routing = dispatch.route(RouteCall(routing, call.backend), gpu)
+        routing = execute.route(RouteCall(routing, call.backend), gpu)
     routed = _pass(x, routing.expert_ids, routing.weights, experts, Place(call.backend, gpu))
     if experts.shared is None:
         return routed, None
     ids = x.new_zeros(len(x), 1, dtype=torch.int32)
     weights = x.new_ones(len(x), dtype=torch.float32) if call.shared_scale is None else call.shared_scale
-    return routed, _pass(x, ids, weights[:, None], experts.shared, Place(dispatch.shared_backend(call), gpu))
+    return routed, _pass(x, ids, weights[:, None], experts.shared, Place(execute.shared_backend(call), gpu))
 
 
 def _pass(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts, place: Place) -> Pass:

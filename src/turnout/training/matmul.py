@@ -2,11 +2,11 @@
 
 import torch
 
-from .. import dispatch
-from ..calls import MatmulCall, PlanCall, working_dtype
 from ..device import Gpu
+from ..dispatch import execute
+from ..dispatch.calls import MatmulCall, PlanCall, working_dtype
 from ..schedule import ELSEWHERE, Plan
-from .products import (
+from .projection import (
     Gradients,
     Place,
     Projection,
@@ -21,7 +21,7 @@ from .products import (
 
 
 def grouped_mm(call: MatmulCall, gpu: Gpu | None) -> torch.Tensor:
-    out = dispatch.grouped_mm(call, gpu)
+    out = execute.grouped_mm(call, gpu)
     if call.weight.lora is not None and len(out) > 0:
         projection, replay = _projection(call, gpu), Place(call.backend, gpu).replay
         low = replay(Projection.shrink, projection, working_input(call))
@@ -58,7 +58,7 @@ def _weighted(rows: torch.Tensor, call: MatmulCall) -> torch.Tensor:
 def _projection(call: MatmulCall, gpu: Gpu | None) -> Projection:
     plan = call.routes
     if isinstance(plan, torch.Tensor):
-        plan = dispatch.plan(PlanCall(plan, call.weight.shape[0], None, call.backend), gpu)
+        plan = execute.plan(PlanCall(plan, call.weight.shape[0], None, call.backend), gpu)
     elif plan is None:
         assert call.ends is not None
         offsets = torch.nn.functional.pad(call.ends.clamp(0, len(call.x)), (1, 0))

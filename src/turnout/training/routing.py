@@ -2,17 +2,17 @@
 
 import torch
 
-from .. import dispatch
-from ..calls import RouteCall
 from ..device import Gpu
-from .products import Gradients, Place
+from ..dispatch import execute
+from ..dispatch.calls import RouteCall
+from .projection import Gradients, Place
 
 
 def route_gradients(
     call: RouteCall, ids: torch.Tensor | None, upstream: torch.Tensor, found: Gradients, gpu: Gpu | None
 ) -> None:
     """Without `ids` the choice is made again."""
-    gating = call.gating._replace(expert_ids=dispatch.route(call, gpu).expert_ids if ids is None else ids)
+    gating = call.gating._replace(expert_ids=execute.route(call, gpu).expert_ids if ids is None else ids)
     logits, scale = gating.logits, gating.expert_scale
     out = logits.new_empty(logits.shape)
     shares = logits.new_empty(logits.shape, dtype=torch.float32) if scale in found else None

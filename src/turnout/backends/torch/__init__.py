@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import Layer, Matmul
-from .layer import forward, scratch_bytes  # noqa: F401
-from .matmul import grouped_mm  # noqa: F401
-from .routing import route  # noqa: F401
-from .sorting import plan  # noqa: F401
+from .layer import forward, scratch_bytes
+from .matmul import grouped_mm
+from .routing import route
+from .sorting import plan
 
 
 def decline(work: Layer | Matmul) -> str | None:

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...formats.mxfp4.checkpoint import GROUP, shape
-from .launch import launch
+from ...formats.mxfp4 import GROUP, shape
+from ..common.launch import launch
 
 _GROUPS_PER_PROGRAM = 64
 

@@ -13,12 +13,12 @@ from ...formats.fp8_block import FP8
 from ...schedule import most_tiles
 from ...strides import last_offset
 from ...weights import Rows
-from .activations import activate, activate_ungated
-from .launch import launch
-from .padding import whole_warps
-from .pdl import await_previous, chained, release_next
-from .products import Matrix, multiply
-from .quantize import BLOCK, scale_for
+from ..common.activations import activate, activate_ungated
+from ..common.launch import launch
+from ..common.padding import whole_warps
+from ..common.pdl import await_previous, chained, release_next
+from ..common.quantize import BLOCK, scale_for
+from .mainloop import Matrix, multiply
 from .tiles import Tile
 
 _BAND = tl.constexpr(8)  # token tiles that take turns at the same weights, while those are in L2

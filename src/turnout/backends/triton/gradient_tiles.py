@@ -7,7 +7,7 @@ import torch
 
 from ...device import Gpu
 from .. import Term
-from .padding import power_of_two
+from ..common.padding import power_of_two
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ DEFINITION = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048"
 _PACKAGE = Path(__file__).parents[2]
 _LEFT_OUT = (
     *("cli", "checkpoints", "compat/flashinfer/solution.py", "compat/triton_kernels*", "compat/vllm*"),
-    *("integrations", "nn", "parallel", "sharding.py"),
-    *("explain.py", "reference.py", "rehearsal.py", "testing.py", "variants.py", "warmup.py"),
+    *("integrations", "nn", "parallel", "convert/sharding.py"),
+    *("dryrun", "reference.py", "testing.py"),
 )
 # The package's own __init__ would import all of the public API, and what that depends on.
 _BARE_INIT = '"""The part of Turnout that this solution runs. Apache License 2.0."""\n'

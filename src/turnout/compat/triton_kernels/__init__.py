@@ -79,7 +79,7 @@ def _tabulate(logits: torch.Tensor, request: Request) -> Tables:
     gpu = gpu_of(logits.device)
     if gpu is None or logits.shape[0] == 0:
         return plain.tabulate(logits, request)
-    from ...backends.triton import replay
+    from ...backends.common import replay
     from . import kernels
 
     with torch.cuda.device(logits.device.index):

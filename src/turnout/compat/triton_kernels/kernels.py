@@ -7,16 +7,16 @@ import torch
 import triton
 import triton.language as tl
 
-from ...backends.triton.launch import launch
-from ...backends.triton.padding import padded, width
-from ...backends.triton.pdl import await_previous, chained, release_next
-from ...backends.triton.ranking import choose, is_short
-from ...backends.triton.routing import load_rows, load_slots, softmax, tokens_per_warp
-from ...backends.triton.sorting import counting
-from ...backends.triton.sorting.bins import Sizes, Source
-from ...backends.triton.sorting.counting import COUNTING_WARPS, PLACING_WARPS, count_block, load_share, store_offsets
-from ...backends.triton.sorting.primitives import look_up, owners
-from ...backends.triton.strided import Strided, address, strided
+from ...backends.common.launch import launch
+from ...backends.common.padding import padded, width
+from ...backends.common.pdl import await_previous, chained, release_next
+from ...backends.common.routing import load_rows, load_slots, softmax, tokens_per_warp
+from ...backends.common.sorting import counting
+from ...backends.common.sorting.bins import Sizes, Source
+from ...backends.common.sorting.counting import COUNTING_WARPS, PLACING_WARPS, count_block, load_share, store_offsets
+from ...backends.common.sorting.primitives import look_up, owners
+from ...backends.common.strided import Strided, address, strided
+from ...backends.common.topk import choose, is_short
 from ...device import Gpu
 from ...routing import Router
 from ...schedule import most_tiles

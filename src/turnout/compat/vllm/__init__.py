@@ -55,7 +55,7 @@ def moe_align_block_size(
     gpu = gpu_of(topk_ids.device)
     if gpu is None or routes == 0:
         return _align_plainly(topk_ids, block_size, num_experts, size, map_before, map_after)
-    from ...backends.triton import replay
+    from ...backends.common import replay
     from . import kernels
 
     with torch.cuda.device(topk_ids.device.index):

@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ...backends.triton.launch import launch
-from ...backends.triton.pdl import await_previous, chained, release_next
-from ...backends.triton.sorting.bins import Sizes, Source, load_bins
-from ...backends.triton.sorting.counting import BLOCKS, PLACING_WARPS, allocate_blocks, count_block, load_share
-from ...backends.triton.sorting.primitives import count_positive, fill, look_up, owners
-from ...backends.triton.strided import Strided, strided
+from ...backends.common.launch import launch
+from ...backends.common.pdl import await_previous, chained, release_next
+from ...backends.common.sorting.bins import Sizes, Source, load_bins
+from ...backends.common.sorting.counting import BLOCKS, PLACING_WARPS, allocate_blocks, count_block, load_share
+from ...backends.common.sorting.primitives import count_positive, fill, look_up, owners
+from ...backends.common.strided import Strided, strided
 from ...device import Gpu
 
 FEW = tl.constexpr(64)  # routes that one program aligns

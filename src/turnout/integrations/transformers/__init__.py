@@ -13,9 +13,9 @@ from ...nn.adapters import is_hooked, save_under_own_names
 from ...nn.experts import check_format
 from ...routing import Routing
 from .experts import read_experts
+from .fast_path import run_directly
 from .mxfp4 import Chooser, prepare_experts
-from .shortcut import run_directly
-from .watching import QUANTIZED, watch_models
+from .patches import QUANTIZED, watch_models
 
 __all__ = ["quantize_experts", "register"]
 

@@ -10,7 +10,7 @@ import torch
 from ...formats.fp8_block import FP8
 from ...nn.experts import lora_of
 from ...weights import Experts, Weight
-from .gates import Gate, activation_of, identify
+from .activation_probe import Gate, activation_of, identify
 
 _PARTS = frozenset(
     [f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias", "_scale_inv")]

@@ -9,7 +9,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from ...formats.mxfp4.checkpoint import GROUP
+from ...formats.mxfp4 import GROUP
 from ...nn import ExpertsModule
 from ...weights import Experts, Weight
 from .experts import read_experts

@@ -9,9 +9,9 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
+from ...dryrun.warmup import warmup
 from ...functional import apply_experts
 from ...routing import Routing
-from ...warmup import warmup
 from ...weights import Experts, Placement, Weight
 from . import mxfp4
 from .coverage import NotCovered, Recipe, recipe_for

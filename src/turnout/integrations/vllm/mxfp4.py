@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
-from ...formats.mxfp4.checkpoint import GROUP
-from ...formats.mxfp4.packed import GRANULE
-from ...prepare import prepare
+from ...convert.prepare import prepare
+from ...formats.mxfp4 import GROUP
+from ...formats.mxfp4_packed import GRANULE
 from ...weights import Experts, Weight, gate_and_up, projections
 
 

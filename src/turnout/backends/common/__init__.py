@@ -1,0 +1,1 @@
+"""What all GPU backends use: launching, routing, sorting, activations and the combine."""

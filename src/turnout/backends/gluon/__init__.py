@@ -1,0 +1,1 @@
+"""Kernels in Gluon. Those outside `hopper` need only `mma.sync`."""

@@ -1,0 +1,1 @@
+"""Each format's tile loop."""

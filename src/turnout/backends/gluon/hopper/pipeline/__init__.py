@@ -1,0 +1,1 @@
+"""What the warp-specialised kernels are built from."""

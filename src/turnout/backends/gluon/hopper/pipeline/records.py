@@ -1,0 +1,128 @@
+"""What the roles of the tiled kernel are given.
+
+A tile is two halves of 128 weight rows ("low" and "high") times up to 160 of one expert's sorted rows. A gated
+projection has gate rows in the low half and their up rows in the high one; otherwise the halves follow each other.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .....activations import Activation
+from ...operands import Matrix
+
+HALF = gl.constexpr(128)  # weight rows
+CHUNK = gl.constexpr(32)  # sorted rows are copied, and dealt out to tiles, in runs of this many
+
+
+@gluon.constexpr_function
+def count(kind: gl.tuple_type) -> int:
+    """A tuple's length, from its type. In a kernel `len` fails on records that hold None, and so does assignment."""
+    return len(kind.types)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a weight format is multiplied."""
+
+    widths: tuple[int, ...]  # a tile takes the first that holds its rows; each is one or two powers of two
+    step: int  # inputs in a stage of the ring
+    stages: int
+    run: int = 64  # tokens that leave the registers at a time, through shared memory
+    burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
+    input_major: bool = False  # the weights are stored with the dimension that is summed over outermost
+    together: int = 0  # if not 0, a warpgroup's low and high outputs lie in one half, and alternate this many at a time
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a phase does around its product."""
+
+    terms_in: int = 1  # FP8 terms for each value
+    terms_out: int = 1
+    activation: Activation | None = None
+    gated: bool = False
+    exact: bool = False
+    weight_at: str | None = None  # the route's weight multiplies the "product", before the bias, or the "result"
+    round_to_bf16: bool = False  # on both sides of the activation, as DeepSeek-V4 does
+    gather: bool = False  # inputs are in token or route order, not sorted
+    scatter: bool = False  # outputs are in route order
+    transposed: bool = False  # the phase's inputs are a quantised weight's outputs; nothing follows the product
+    ranks: tuple[int, ...] = ()  # of the phase's sides; multiples of 16
+
+
+class Side(NamedTuple):
+    """A narrow product that is added to a phase's."""
+
+    rows: Any  # contiguous [routes, rank]
+    data: Any
+    expert_stride: Any
+    rank_stride: Any
+    column_stride: Any
+
+
+class Phase(NamedTuple):
+    """One grouped GEMM."""
+
+    x: Any  # [rows, terms_in * inputs]
+    x_stride: Any
+    x_scale: Any
+    low: Matrix
+    high: Matrix
+    inputs: Any
+    outputs: Any  # after the gate
+    out: Any  # contiguous [rows, terms_out * outputs]
+    out_scale: Any  # given if the outputs are to be quantised
+    recipe: Any
+    sides: Any = None
+
+
+class Routes(NamedTuple):
+    bounds: Any  # the sorted row at which each expert ends, after `lead` other entries
+    routes: Any
+    weights: Any  # contiguous, in route order
+    counters: Any  # zeros: the next ticket, then each expert's finished tiles of the first phase
+    lead: Any = None
+    experts: Any = None
+    rows: Any = None  # no bound may lie beyond
+    per_input_row: Any = None  # routes that share a gathered row
+
+
+class Ring(NamedTuple):
+    """The stages of shared memory between the loaders and the multipliers."""
+
+    weights: Any  # two for each stage: low, high
+    weight_scales: Any
+    tokens: Any  # a pair: the first 128 rows, and the rows beyond them or their second FP8 term
+    token_scales: Any
+    full: Any
+    empty: Any
+
+
+class Mailbox(NamedTuple):
+    """Two slots in which the scheduler describes this block's tiles, in turn."""
+
+    header: Any  # a `Tile`
+    sources: Any  # the input row of each sorted row
+    bias: Any  # for each weight row
+    factor: Any  # likewise: what MXFP4's scales could not hold
+    posted: Any  # barrier: the header is there
+    described: Any  # barrier: so is the rest
+    wanted: Any  # barrier: the weight loader will soon need another tile
+    finished: Any  # barrier: both multipliers have stored their results
+
+
+class Tile(NamedTuple):
+    phase: Any
+    expert: Any
+    column: Any  # the first output
+    first_row: Any
+    rows: Any
+    siblings: Any  # the tiles that share this expert's rows out, this one among them
+
+
+@gluon.jit
+def column_tiles(phase: Phase) -> gl.tensor:
+    return gl.cdiv(phase.outputs, HALF if phase.recipe.gated else 2 * HALF)

@@ -1,0 +1,73 @@
+"""The ring of stages. It never drains between tiles: step s, counted over a block's life, uses stage s % stages.
+
+racecheck reports a write after a read where multipliers load scales or tokens from a stage, and `async_load` later
+fills it again. That is no race: the loads precede the sync in `hand_back`, one thread then arrives on `empty`, and
+each loader waits for that. The tool does not follow that chain to an asynchronous copy, though it does to a plain
+store: the mailbox's slots are freed in the same way, and get no such report.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from ...intrinsics import sync_warps
+from .mailbox import PLAIN, allocate_barriers
+from .records import HALF, Ring
+
+
+@gluon.constexpr_function
+def swizzled(dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def allocate_ring(
+    weights: gl.shared_memory_descriptor,
+    weight_scales: gl.shared_memory_descriptor,
+    DTYPE: gl.constexpr,
+    TERMS: gl.constexpr,
+    TILING: gl.constexpr,
+) -> Ring:
+    """The format brings the stages of its weights; those of the tokens are alike for all."""
+    WIDEST: gl.constexpr = TILING.widths[-1]
+    FIRST: gl.constexpr = min(WIDEST, HALF)
+    SECOND: gl.constexpr = FIRST if TERMS == 2 else max(WIDEST - FIRST, 8)  # if unused, it takes no memory
+    return Ring(
+        weights,
+        weight_scales,
+        (
+            gl.allocate_shared_memory(DTYPE, [TILING.stages, FIRST, TILING.step], swizzled(DTYPE)),
+            gl.allocate_shared_memory(DTYPE, [TILING.stages, SECOND, TILING.step], swizzled(DTYPE)),
+        ),
+        gl.allocate_shared_memory(gl.float32, [TILING.stages, FIRST], PLAIN),
+        allocate_barriers(TILING.stages, 1 + 32 + 64),  # the TMA's byte count, and every thread of both loaders
+        allocate_barriers(TILING.stages, 2),
+    )
+
+
+@gluon.jit
+def tokens_in(
+    ring: Ring, stage: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr, TERM: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return ring.tokens[ROW // HALF + TERM].index(stage).slice(ROW % HALF, ROWS)
+
+
+@gluon.jit
+def await_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
+    STAGES: gl.constexpr = ring.empty.shape[0]
+    mbarrier.wait(ring.empty.index(step % STAGES), (step // STAGES & 1) ^ 1)
+    return step % STAGES
+
+
+@gluon.jit
+def await_full(ring: Ring, step: gl.tensor) -> gl.tensor:
+    STAGES: gl.constexpr = ring.empty.shape[0]
+    mbarrier.wait(ring.full.index(step % STAGES), step // STAGES & 1)
+    fence_async_shared()  # cp.async wrote the tokens through the generic proxy, and wgmma reads through the async one
+    return step % STAGES
+
+
+@gluon.jit
+def hand_back(ring: Ring, step: gl.tensor, pred: gl.tensor) -> None:
+    sync_warps()  # one thread arrives for the warpgroup
+    mbarrier.arrive(ring.empty.index(step % ring.empty.shape[0]), pred=pred)

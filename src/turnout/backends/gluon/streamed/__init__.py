@@ -1,0 +1,99 @@
+"""The path for a few tokens, where tiles would leave most multiprocessors idle.
+
+It sorts nothing, combines nothing, and rounds no activation to FP8.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from ....activations import Activation
+from ....formats.mxfp4_packed import GRANULE, STRIP
+from ....routing import top_k_of
+from ....weights import Rows, gate_and_up
+from ... import Layer
+from ...common.launch import launch
+from ...common.padding import power_of_two
+from ..inputs import readable
+from ..operands import matrix_of
+from .active_experts import MOST_ROUTES, draw_up
+from .kernels import hopper_streamed_down, hopper_streamed_up
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What the kernels are compiled for."""
+
+    experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+    activation: Activation
+    gated: bool
+    weigh_bias: bool
+
+
+def suits(layer: Layer) -> bool:
+    """Tiles catch up sooner where weights must be decoded, and alone have the rounding points that options promise."""
+    experts, (tokens, hidden) = layer.experts, layer.x.shape
+    return (
+        tokens <= (2 if experts.down.format == "mxfp4_packed" else 4)
+        and power_of_two(tokens) * power_of_two(top_k_of(layer.routing)) <= MOST_ROUTES
+        and layer.precision == "fast"
+        and not layer.batch_invariant
+        and experts.rounding is None
+        and experts.weight_on != "input"
+        and hidden % GRANULE == 0
+        and experts.intermediate_size % GRANULE == 0
+    )
+
+
+def _expected_experts(layer: Layer) -> float:
+    """How many of those held here the tokens choose, if they choose at random."""
+    experts = layer.experts
+    missed = max(1 - top_k_of(layer.routing) / experts.total_experts, 0)
+    return experts.num_experts * (1 - missed ** len(layer.x))
+
+
+def scratch_bytes(layer: Layer) -> int:
+    routes = len(layer.x) * top_k_of(layer.routing)
+    return routes * 2 * layer.experts.intermediate_size + 2 * layer.x.numel() + 8 * 512
+
+
+def forward(layer: Layer) -> None:
+    experts, out, gpu = layer.experts, layer.out, layer.gpu
+    assert gpu is not None
+    x, x_scale = readable(layer.x, layer.x_scale, experts.down)
+    roster = draw_up(layer.routing, experts)
+    local, hidden, intermediate = experts.down.shape
+    tokens, top_k = roster.bins.shape
+    dtype = x.dtype if experts.down.format == "dense" else torch.bfloat16
+    between = x.new_empty((tokens * top_k, intermediate), dtype=dtype)
+    factors = x.new_empty(tokens * top_k, dtype=torch.float32)
+    gate, up = gate_and_up(experts)
+    shape = _Shape(
+        local, hidden, intermediate, top_k, experts.activation, gate is not None, experts.weight_on == "output"
+    )
+
+    # Programs that do not all fit at once end in a thin, slow wave. So the more there are, the smaller each is made.
+    packed = experts.down.format == "mxfp4_packed"
+    few = _expected_experts(layer) * intermediate / STRIP <= 2 * gpu.multiprocessors
+    launch(
+        hopper_streamed_up,
+        min(local, tokens * top_k) * intermediate // STRIP,
+        *(x, x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
+        *(matrix_of(gate or up), matrix_of(up), roster, between, factors, tokens, shape),
+        num_warps=8 if few else 4,
+        maxnreg=80 if packed else 128,
+        launch_pdl=True,
+    )
+    few = hidden // STRIP <= 2 * gpu.multiprocessors
+    launch(
+        hopper_streamed_down,
+        hidden // STRIP,
+        *(between, factors, matrix_of(Rows(experts.down)), roster, layer.addend, layer.status, out, out.stride()),
+        *(tokens, shape),
+        num_warps=16 if few else 8,
+        maxnreg=64 if packed else 128,
+        launch_pdl=True,
+    )

@@ -1,0 +1,222 @@
+"""The two projections for a few tokens. A program makes 16 outputs, and its warps share out the inputs."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...common.activations import activate, activate_ungated
+from ..formats.mxfp4_packed import STRIP, excess_at, factor_of
+from ..intrinsics import run
+from ..operands import Matrix
+from .active_experts import Roster, expert_of, row_of
+from .mainloop import (
+    BLOCK,
+    TOKENS,
+    add_up,
+    along,
+    item_numbers,
+    load_inputs,
+    load_weights,
+    multiply,
+    operand_layout,
+    per_item,
+    sums_layout,
+    totals_layout,
+)
+
+
+@gluon.jit
+def _load_bias(matrix: Matrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    at = (
+        expert.to(gl.int64) * matrix.bias_expert_stride + (matrix.first + output * matrix.step) * matrix.bias_row_stride
+    )
+    return gl.load(matrix.bias + at, mask, 0.0)
+
+
+@gluon.jit(do_not_specialize=["T", "scale_row_stride", "scale_block_stride"])
+def hopper_streamed_up(
+    x: gl.tensor,
+    x_stride: gl.tensor,
+    x_scale: gl.tensor,
+    scale_row_stride: gl.tensor,
+    scale_block_stride: gl.tensor,
+    gate: Matrix,
+    up: Matrix,
+    roster: Roster,
+    between: gl.tensor,
+    factors: gl.tensor,
+    T: gl.tensor,
+    LAYER: gl.constexpr,
+) -> None:
+    """Writes one expert's intermediate rows, and the route weight that goes with each."""
+    ITEMS: gl.constexpr = gl.num_warps()
+    SUMS: gl.constexpr = sums_layout(ITEMS)
+    STORED_AS: gl.constexpr = up.data.dtype.element_ty
+    INPUTS: gl.constexpr = operand_layout(1, ITEMS, STORED_AS)
+    RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
+    STRIPS: gl.constexpr = LAYER.intermediate // STRIP
+    BLOCKS: gl.constexpr = (LAYER.hidden + BLOCK - 1) // BLOCK
+    first_output = gl.program_id(0) % STRIPS * STRIP
+    output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
+    token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
+    item = item_numbers()
+    run("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order: down reads the roster early
+    entry = gl.load(roster.entries + 1 + gl.program_id(0) // STRIPS)
+    if entry == 0:
+        return
+
+    expert = expert_of(entry)
+    up_weights = load_weights(up, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
+    if LAYER.gated:
+        gate_weights = load_weights(gate, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
+    up_terms = _load_row_terms(up, expert, output, LAYER.hidden)
+    if LAYER.gated:
+        gate_terms = _load_row_terms(gate, expert, output, LAYER.hidden)
+    row, chose = row_of(entry, token)
+    if first_output == 0:
+        gl.store(factors + row, _route_weight(roster, expert, token, chose, LAYER.top_k), chose)
+
+    gate_sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
+    up_sums = gl.zeros_like(gate_sums)
+    for first in range(0, BLOCKS, ITEMS):
+        block, following = first + item, first + ITEMS + item
+        column = along(TOKENS, 2, INPUTS)
+        present = per_item(block < BLOCKS, INPUTS) & (column < T)
+        inputs = load_inputs(x + column.to(gl.int64) * x_stride, present, block, LAYER.hidden)
+        scale = 1.0
+        if x_scale is not None:
+            at = along(TOKENS, 2, SUMS) * scale_row_stride + per_item(block, SUMS) * scale_block_stride
+            scale = gl.load(x_scale + at, per_item(block < BLOCKS, SUMS) & (along(TOKENS, 2, SUMS) < T), 0.0)
+        up_sums += multiply(up_weights, inputs, STORED_AS) * scale
+        up_weights = load_weights(up, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden)
+        if LAYER.gated:
+            gate_sums += multiply(gate_weights, inputs, STORED_AS) * scale
+            gate_weights = load_weights(
+                gate, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden
+            )
+
+    result = _project(up_sums, up_terms)
+    if LAYER.gated:
+        result = activate(_project(gate_sums, gate_terms), result, gl.constexpr(LAYER.activation), False)
+    else:
+        result = activate_ungated(result, gl.constexpr(LAYER.activation), False)
+    gl.store(between + row * LAYER.intermediate + output, result, chose)
+
+
+@gluon.jit
+def _load_row_terms(matrix: Matrix, expert: gl.tensor, output: gl.tensor, INPUTS: gl.constexpr) -> gl.tuple:
+    """Each output's MXFP4 excess and its bias. They are asked for early, and first looked at after the loop."""
+    excess, bias = 0, 0.0
+    if matrix.data.dtype.element_ty.is_int32():
+        excess = gl.load(excess_at(matrix, expert, output, INPUTS))
+    if matrix.bias is not None:
+        bias = _load_bias(matrix, expert, output, True)
+    return excess, bias
+
+
+@gluon.jit
+def _project(sums: gl.tensor, terms: gl.tuple) -> gl.tensor:
+    return add_up(sums) * factor_of(terms[0]) + terms[1].to(gl.float32)
+
+
+@gluon.jit
+def _route_weight(
+    roster: Roster, expert: gl.tensor, token: gl.tensor, chose: gl.tensor, TOP_K: gl.constexpr
+) -> gl.tensor:
+    """A sum, since given ids may name an expert twice."""
+    weight = gl.zeros_like(token).to(gl.float32)
+    for slot in gl.static_range(TOP_K):
+        mine = gl.load(roster.bins + token * TOP_K + slot, chose, -1) == expert
+        weight += gl.where(mine, gl.load(roster.weights + token * TOP_K + slot, chose, 0.0).to(gl.float32), 0.0)
+    return weight
+
+
+@gluon.jit(do_not_specialize=["T", "status"])
+def hopper_streamed_down(
+    between: gl.tensor,
+    factors: gl.tensor,
+    down: Matrix,
+    roster: Roster,
+    addend: gl.tensor,
+    status: gl.tensor,
+    out: gl.tensor,
+    out_strides: gl.tuple,
+    T: gl.tensor,
+    LAYER: gl.constexpr,
+) -> None:
+    """Runs along the inputs of every expert on the roster as if they were one matrix, so nothing is left to combine."""
+    ITEMS: gl.constexpr = gl.num_warps()
+    SUMS: gl.constexpr = sums_layout(ITEMS)
+    STORED_AS: gl.constexpr = down.data.dtype.element_ty
+    INPUTS: gl.constexpr = operand_layout(1, ITEMS, STORED_AS)
+    RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
+    BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
+    first_output = gl.program_id(0) * STRIP
+    output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
+    token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
+    experts = gl.load(roster.entries)
+    entry, excess, weights = _load_items(down, roster, 0, experts, first_output, LAYER)
+    extra = _extras(down, roster, addend, status, output, token, T, LAYER)
+
+    run("griddepcontrol.wait;")
+    sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
+    for first in range(0, experts * BLOCKS, ITEMS):
+        block = (first + item_numbers()) % BLOCKS
+        row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
+        inputs = load_inputs(between + row * LAYER.intermediate, chose, block, LAYER.intermediate)
+        row, chose = row_of(per_item(entry, SUMS), along(TOKENS, 2, SUMS))
+        factor = gl.load(factors + row, chose, 0.0) * factor_of(excess)
+        entry, excess, loaded = _load_items(down, roster, first + ITEMS, experts, first_output, LAYER)
+        sums += gl.where(chose, multiply(weights, inputs, STORED_AS) * factor, 0.0)
+        weights = loaded
+    target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
+    gl.store(target, add_up(sums) + extra, token < T)
+
+
+@gluon.jit
+def _load_items(
+    down: Matrix,
+    roster: Roster,
+    first: gl.tensor,
+    experts: gl.tensor,
+    first_output: gl.tensor,
+    LAYER: gl.constexpr,
+) -> gl.tuple:
+    BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
+    item = first + item_numbers()
+    live = item < experts * BLOCKS
+    entry = gl.load(roster.entries + 1 + item // BLOCKS, live, 0)
+    excess = 0
+    if down.data.dtype.element_ty.is_int32():
+        SUMS: gl.constexpr = sums_layout(gl.num_warps())
+        output = first_output + along(STRIP, 1, SUMS)
+        excess = gl.load(excess_at(down, expert_of(per_item(entry, SUMS)), output, LAYER.intermediate))
+    return entry, excess, load_weights(down, expert_of(entry), first_output, item % BLOCKS, live, LAYER.intermediate)
+
+
+@gluon.jit
+def _extras(
+    down: Matrix,
+    roster: Roster,
+    addend: gl.tensor,
+    status: gl.tensor,
+    output: gl.tensor,
+    token: gl.tensor,
+    T: gl.tensor,
+    LAYER: gl.constexpr,
+) -> gl.tensor:
+    """What is added to the products: biases, the shared expert's result, and strict mode's NaN."""
+    extra = gl.zeros_like(output + token).to(gl.float32)
+    if down.bias is not None or status is not None:
+        for slot in gl.static_range(gl.constexpr(LAYER.top_k)):
+            expert = gl.load(roster.bins + token * LAYER.top_k + slot, token < T, LAYER.experts)
+            if down.bias is not None:
+                bias = _load_bias(down, expert, output, expert < LAYER.experts).to(gl.float32)
+                if LAYER.weigh_bias:
+                    bias *= gl.load(roster.weights + token * LAYER.top_k + slot, expert < LAYER.experts, 0.0)
+                extra += bias
+            if status is not None:
+                gl.store(status + 0 * token, 1, expert > LAYER.experts)
+                extra = gl.where(expert > LAYER.experts, float("nan"), extra)
+    if addend is not None:
+        extra += gl.load(addend + token * LAYER.hidden + output, token < T, 0.0).to(gl.float32)
+    return extra

@@ -1,0 +1,114 @@
+"""The arguments of each public operation as one value, which can be checked, run, traced or resized."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..formats.fp8_block import FP8
+from ..routing import Gating, Routing
+from ..schedule import Plan
+from ..weights import Experts, Placement, Weight, projections
+
+
+class LayerCall(NamedTuple):
+    x: torch.Tensor
+    x_scale: torch.Tensor | None
+    routing: Routing | Gating
+    experts: Experts
+    shared_scale: torch.Tensor | None
+    out: torch.Tensor | None
+    out_dtype: torch.dtype | None
+    precision: str
+    batch_invariant: bool
+    status: torch.Tensor | None
+    max_scratch_bytes: int | None
+    backend: str | None
+
+
+class MatmulCall(NamedTuple):
+    x: torch.Tensor
+    x_scale: torch.Tensor | None
+    weight: Weight
+    routes: Plan | torch.Tensor | None
+    ends: torch.Tensor | None
+    route_weights: torch.Tensor | None
+    out: torch.Tensor | None
+    out_dtype: torch.dtype | None
+    precision: str
+    status: torch.Tensor | None
+    backend: str | None
+
+
+class RouteCall(NamedTuple):
+    gating: Gating
+    backend: str | None
+
+
+class PlanCall(NamedTuple):
+    expert_ids: torch.Tensor
+    num_experts: int
+    placement: Placement | None
+    backend: str | None
+
+
+Call = LayerCall | MatmulCall | RouteCall | PlanCall
+
+
+def result_shape(call: LayerCall | MatmulCall) -> tuple[int, ...]:
+    if isinstance(call, LayerCall):
+        return call.x.shape
+    ids = call.routes.rows if isinstance(call.routes, Plan) else call.routes
+    return call.x.shape[0] if ids is None else ids.numel(), call.weight.shape[1]
+
+
+def result_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
+    if call.out is not None:
+        return call.out.dtype
+    return working_dtype(call) if call.out_dtype is None else call.out_dtype
+
+
+def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
+    """That of x, unless x is FP8."""
+    if call.x.dtype != FP8:
+        return call.x.dtype
+    weight = call.experts.down if isinstance(call, LayerCall) else call.weight
+    return weight.data.dtype if weight.format == "dense" else torch.bfloat16
+
+
+def result_buffer(call: LayerCall | MatmulCall) -> torch.Tensor:
+    if call.out is not None:
+        return call.out
+    return torch.empty(*result_shape(call), dtype=result_dtype(call), device=call.x.device)
+
+
+def inputs(call: Call) -> list[torch.Tensor]:
+    """Every tensor that the call reads."""
+    found: list[torch.Tensor | None]
+    if isinstance(call, LayerCall):
+        found = [call.x, call.x_scale, call.shared_scale, *_of_routing(call.routing), *_of_experts(call.experts)]
+    elif isinstance(call, MatmulCall):
+        weight, plan = call.weight, call.routes
+        found = [call.x, call.x_scale, weight.data, weight.scale, weight.bias, call.ends, call.route_weights]
+        if weight.lora is not None:
+            found += weight.lora.a, weight.lora.b
+        found += (plan.offsets, plan.routes, plan.rows) if isinstance(plan, Plan) else (plan,)
+    elif isinstance(call, RouteCall):
+        found = [*_of_routing(call.gating)]
+    else:
+        found = [call.expert_ids, None if call.placement is None else call.placement.map]
+    return [tensor for tensor in found if tensor is not None]
+
+
+def _of_routing(routing: Routing | Gating) -> tuple[torch.Tensor | None, ...]:
+    if isinstance(routing, Routing):
+        return routing.expert_ids, routing.weights
+    return routing.logits, routing.choice_bias, routing.expert_ids, routing.expert_scale
+
+
+def _of_experts(experts: Experts) -> list[torch.Tensor | None]:
+    found = [] if experts.shared is None else _of_experts(experts.shared)
+    for weight in projections(experts):
+        found += weight.data, weight.scale, weight.bias
+        if weight.lora is not None:
+            found += weight.lora.a, weight.lora.b
+    return found if experts.placement is None else [*found, experts.placement.map]

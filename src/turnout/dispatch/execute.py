@@ -1,0 +1,172 @@
+"""Turns a checked call into work for backends: the shared expert, chunks of tokens, and batches with no tokens."""
+
+import sys
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..backends import Layer, Matmul
+from ..device import Gpu
+from ..errors import bad_value
+from ..routing import Gating, Routing
+from ..schedule import Plan
+from ..weights import Experts
+from .calls import LayerCall, MatmulCall, PlanCall, RouteCall, result_buffer
+from .selection import backend, choose, sorter
+
+# Chunks start at multiples of this, so that their tensors are aligned as the whole ones are and need the same kernels.
+CHUNK_STEP = 16
+
+
+def layer(call: LayerCall, gpu: Gpu | None) -> torch.Tensor:
+    out = result_buffer(call)
+    if out.shape[0] == 0:
+        return out
+    whole = routed_layer(call, out, gpu)
+    if call.max_scratch_bytes is None:
+        _forward(call, whole, call.shared_scale)
+        return out
+    for rows in chunks(call, whole):
+        _forward(call, slice_layer(whole, rows), _rows(call.shared_scale, rows))
+    return out
+
+
+def grouped_mm(call: MatmulCall, gpu: Gpu | None) -> torch.Tensor:
+    out = result_buffer(call)
+    if out.shape[0] == 0:
+        return out
+    routes = call.routes
+    if isinstance(routes, torch.Tensor):
+        routes = plan(PlanCall(routes, call.weight.shape[0], None, call.backend), gpu)
+    ends = None if call.ends is None else call.ends.contiguous()
+    weights = None if call.route_weights is None else call.route_weights.contiguous().view(-1)
+    matmul = Matmul(call.x, call.x_scale, call.weight, routes, ends, weights, out, gpu, call.precision, call.status)
+    _start(_choose_and_multiply, matmul, call.backend)
+    return out
+
+
+def route(call: RouteCall, gpu: Gpu | None) -> Routing:
+    logits, top_k = call.gating.logits, call.gating.router.top_k
+    if logits.shape[0] == 0:
+        return Routing(logits.new_empty(0, top_k, dtype=torch.int32), logits.new_empty(0, top_k, dtype=torch.float32))
+    kernels = sorter(call.backend, gpu)
+    return kernels.replay(kernels.route, call.gating, gpu)
+
+
+def plan(call: PlanCall, gpu: Gpu | None) -> Plan:
+    ids = call.expert_ids
+    if ids.shape[0] == 0:
+        return Plan(*(ids.new_zeros(shape, dtype=torch.int32) for shape in (call.num_experts + 1, 0, ids.shape)))
+    kernels = sorter(call.backend, gpu)
+    return kernels.replay(kernels.plan, ids, call.num_experts, call.placement, gpu)
+
+
+def routed_layer(call: LayerCall, out: torch.Tensor, gpu: Gpu | None) -> Layer:
+    x, x_scale, routing, experts = call[:4]
+    return Layer(x, x_scale, routing, experts, out, gpu, call.precision, call.batch_invariant, call.status)
+
+
+def with_shared(routed: Layer, scale: torch.Tensor | None, device: torch.device) -> tuple[Layer, Layer]:
+    """The shared expert as a layer of its own, and `routed` with that layer's result as its addend.
+
+    The ids and, without a `scale`, the weights of the first are still to be filled in.
+    """
+    experts, tokens = routed.experts, routed.x.shape[0]
+    assert experts.shared is not None
+    addend = torch.empty(routed.out.shape, dtype=addend_dtype(experts), device=device)
+    ids = torch.empty(tokens, 1, dtype=torch.int32, device=device)
+    weights = torch.empty(tokens, 1, dtype=torch.float32, device=device) if scale is None else scale[:, None]
+    shared = routed._replace(routing=Routing(ids, weights), experts=experts.shared, out=addend, status=None)
+    return shared, routed._replace(addend=addend)
+
+
+def addend_dtype(experts: Experts) -> torch.dtype:
+    return torch.bfloat16 if experts.rounding == "deepseek_v4" else torch.float32
+
+
+def shared_backend(call: LayerCall) -> str | None:
+    """Asking for the Hopper backend binds the routed experts only, as the shared one may have a shape it declines."""
+    return None if call.backend == "hopper" else call.backend
+
+
+def _forward(call: LayerCall, routed: Layer, shared_scale: torch.Tensor | None) -> None:
+    if routed.experts.shared is None:
+        _start(_choose_and_forward, routed, call.backend)
+        return
+    shared, routed = with_shared(routed, shared_scale, routed.x.device)
+    first, second = choose(shared, shared_backend(call)), choose(routed, call.backend)
+    assert isinstance(shared.routing, Routing)
+    shared.routing.expert_ids.zero_()
+    if shared_scale is None:
+        shared.routing.weights.fill_(1)
+    _start(_choose_and_forward, shared, first)
+    _start(_choose_and_forward, routed, second)
+
+
+def _choose_and_forward(work: Layer, wanted: str | None) -> None:
+    backend(choose(work, wanted)).forward(work)
+
+
+def _choose_and_multiply(work: Matmul, wanted: str | None) -> None:
+    backend(choose(work, wanted)).grouped_mm(work)
+
+
+def _start(run: Callable[[Any, str | None], None], work: Layer | Matmul, wanted: str | None) -> None:
+    if work.gpu is None or wanted == "torch":
+        run(work, wanted)
+    else:
+        backend("triton").replay(run, work, wanted)
+
+
+def scratch_bytes(call: LayerCall, routed: Layer) -> int:
+    """The most that one pass over `routed`, its shared expert included, holds at a time."""
+    if routed.experts.shared is None:
+        return backend(choose(routed, call.backend)).scratch_bytes(routed)
+    shared, routed = with_shared(routed, None, torch.device("meta"))
+    passes = (shared, shared_backend(call)), (routed, call.backend)
+    kept = shared.out.nbytes + 8 * len(shared.out)  # the addend, and an id and a weight for each token
+    return kept + max(backend(choose(work, wanted)).scratch_bytes(work) for work, wanted in passes)
+
+
+def chunks(call: LayerCall, whole: Layer) -> list[slice]:
+    """Runs of tokens that each stay within `max_scratch_bytes`. All are found before the first is run."""
+    return list(_chunks(call, whole, 0))
+
+
+def _chunks(call: LayerCall, whole: Layer, start: int) -> Iterator[slice]:
+    def need(tokens: int) -> int:
+        try:
+            return scratch_bytes(call, slice_layer(whole, slice(tokens)))
+        except ValueError:  # a backend that declines this many tokens may take fewer
+            if tokens <= CHUNK_STEP:
+                raise
+            return sys.maxsize
+
+    cap, end = call.max_scratch_bytes, len(whole.x)
+    if cap is None or need(end - start) <= cap:
+        yield slice(start, end)
+        return
+    smallest = min(CHUNK_STEP, end - start)
+    if need(smallest) > cap:
+        raise bad_value("max_scratch_bytes", f"at least {need(smallest)}, which {smallest} tokens need", cap)
+    size = CHUNK_STEP * bisect_right(range(CHUNK_STEP, end - start, CHUNK_STEP), cap, lo=1, key=need)
+    while start + size <= end:
+        yield slice(start, start + size)
+        start += size
+    if start < end:  # fewer tokens may take other kernels, which need not take less memory
+        yield from _chunks(call, whole, start)
+
+
+def slice_layer(whole: Layer, rows: slice) -> Layer:
+    routing = whole.routing
+    if isinstance(routing, Gating):
+        routing = routing._replace(logits=routing.logits[rows], expert_ids=_rows(routing.expert_ids, rows))
+    else:
+        routing = Routing(routing.expert_ids[rows], routing.weights[rows])
+    return whole._replace(x=whole.x[rows], x_scale=_rows(whole.x_scale, rows), routing=routing, out=whole.out[rows])
+
+
+def _rows(tensor: torch.Tensor | None, rows: slice) -> torch.Tensor | None:
+    return None if tensor is None else tensor[rows]

@@ -1,0 +1,1 @@
+"""Looking at a call without running it."""

@@ -1,0 +1,97 @@
+"""What a call of the layer would do, without running it."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from .. import functional
+from ..backends import Layer, Matmul
+from ..device import Gpu, gpu_of
+from ..dispatch import execute
+from ..dispatch.calls import LayerCall, result_buffer, working_dtype
+from ..dispatch.selection import BEST_FIRST, choose, refusal
+from ..routing import Routing, top_k_of
+from ..schedule import Plan
+from ..weights import has_lora
+from .meta import describe, resized
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """Print it, or read its fields.
+
+    Attributes:
+        backend: the one that runs the routed experts. With LoRA each product has its own, and this is that of down.
+        declined: why each better backend does not. It is empty if the backend was asked for by name.
+        shared_backend: the one that runs the shared expert, if there is one.
+        kernels: those launched for one chunk, in order. The PyTorch backend has none of its own.
+        scratch_bytes: a bound on the temporary memory held at any one time; None with LoRA, where it is not known.
+        chunks: into how many runs of tokens `max_scratch_bytes` cuts the batch.
+    """
+
+    backend: str
+    declined: dict[str, str]
+    shared_backend: str | None
+    kernels: tuple[str, ...]
+    scratch_bytes: int | None
+    chunks: int
+
+    def __str__(self) -> str:
+        lines = [("backend", self.backend), *((f"not {name}", why) for name, why in self.declined.items())]
+        if self.shared_backend is not None:
+            lines.append(("shared", self.shared_backend))
+        if self.kernels:
+            lines.append(("kernels", ", ".join(self.kernels)))
+        chunks = f", for each of {self.chunks} chunks in turn" if self.chunks > 1 else ""
+        if self.scratch_bytes is not None:
+            lines.append(("scratch", f"{self.scratch_bytes / 2**20:.2f} MiB{chunks}"))
+        return "\n".join(f"{label:<12}{text}" for label, text in lines)
+
+
+def explain(*args: Any, **options: Any) -> Explanation:
+    """Takes the arguments of `moe` or of `apply_experts`, and raises what they would. It launches nothing."""
+    routed = "routing" in options or any(isinstance(arg, Routing) for arg in args)
+    call = describe(functional.apply_experts if routed else functional.moe, *args, **options)
+    assert isinstance(call, LayerCall)
+    with torch.no_grad():
+        return explain_for(call, gpu_of(call.x.device))
+
+
+def explain_for(call: LayerCall, gpu: Gpu | None) -> Explanation:
+    empty = len(call.x) == 0
+    call = resized(call, len(call.x) or 1)  # backends are never shown an empty batch
+    whole = execute.routed_layer(call, result_buffer(call), gpu)
+    chunks = [execute.slice_layer(whole, rows) for rows in execute.chunks(call, whole)]
+
+    routed, shared_backend, adapted = chunks[0], None, has_lora(call.experts)
+    if call.experts.shared is not None:
+        shared, routed = execute.with_shared(routed, None, routed.x.device)
+        shared_backend = choose(_down_product(call, shared) if adapted else shared, execute.shared_backend(call))
+    work = _down_product(call, routed) if adapted else routed
+    backend = choose(work, call.backend)
+    better = takewhile(lambda name: name != backend, () if call.backend or gpu is None else BEST_FIRST)
+    scratch = None if adapted else max(execute.scratch_bytes(call, chunk) for chunk in (chunks[0], chunks[-1]))
+
+    kernels: tuple[str, ...] = ()
+    if backend != "torch" and not empty:
+        from .variants import launches
+
+        kernels = tuple(launch.name for launch in launches(call, gpu, len(routed.x)))
+    return Explanation(
+        backend=backend,
+        declined={name: str(refusal(name, work)) for name in better},
+        shared_backend=shared_backend,
+        kernels=kernels,
+        scratch_bytes=0 if empty else scratch,
+        chunks=0 if empty else len(chunks),
+    )
+
+
+def _down_product(call: LayerCall, layer: Layer) -> Matmul:
+    down, ids = layer.experts.down, layer.x.new_empty(len(layer.x), top_k_of(layer.routing), dtype=torch.int32)
+    plan = Plan(ids.new_empty(down.shape[0] + 1), ids.flatten(), ids)
+    dtype = working_dtype(call)
+    rows, out = (ids.new_empty(ids.numel(), width, dtype=dtype) for width in (down.shape[2], down.shape[1]))
+    return Matmul(rows, None, down, plan, None, None, out, layer.gpu, layer.precision)

@@ -1,0 +1,186 @@
+"""One projection, forwards and backwards, on rows in route order.
+
+`Routes` and `Projection` only allocate, view and launch, so that a whole stretch of their steps can be replayed.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+
+from ..backends import Matmul, Steps, Term
+from ..backends.torch.matmul import input_values
+from ..device import Gpu
+from ..dispatch.calls import LayerCall, MatmulCall, working_dtype
+from ..dispatch.selection import backend, choose, has_hopper, sorter
+from ..schedule import Plan
+from ..weights import Lora, Weight
+
+Result = TypeVar("Result")
+
+# Its keys are the tensors whose gradients are wanted, and which hash by identity.
+Gradients = dict[torch.Tensor | None, torch.Tensor | None]
+
+
+class Place(NamedTuple):
+    """Where steps run."""
+
+    backend: str | None
+    gpu: Gpu | None
+
+    @property
+    def steps(self) -> Steps:
+        on_hopper = self.backend in (None, "hopper") and has_hopper(self.gpu)
+        kernels = backend("hopper") if on_hopper else sorter(*self)
+        return import_module(".training", kernels.__name__)  # type: ignore[return-value]
+
+    def replay(self, function: Callable[..., Result], *args: Any) -> Result:
+        return sorter(*self).replay(function, *args)
+
+
+def working_input(call: LayerCall | MatmulCall) -> torch.Tensor:
+    return call.x if call.x_scale is None else input_values(call.x, call.x_scale).to(working_dtype(call))
+
+
+def padded_rank(lora: Lora) -> int:
+    """Rows of any other width would be loaded a value at a time."""
+    return -(-lora.a.shape[1] // 16) * 16
+
+
+class Side(NamedTuple):
+    """LoRA's factors as the products take them: in the rows' dtype, with the scale in `b`, and padded."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+
+
+def side_of(weight: Weight, dtype: torch.dtype) -> Side | None:
+    if (lora := weight.lora) is None:
+        return None
+    a, b = lora.a.to(dtype), torch.mul(lora.b, lora.scale, out=torch.empty_like(lora.b, dtype=dtype))
+    if padding := padded_rank(lora) - a.shape[1]:
+        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+    return Side(a, b)
+
+
+class Routes(NamedTuple):
+    """A plan, and the products over it. Each gives zeros for a route that has no expert here."""
+
+    plan: Plan
+    place: Place
+
+    def project(
+        self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str, *terms: Term
+    ) -> torch.Tensor:
+        out = x.new_empty(self.plan.rows.numel(), weight.shape[1], dtype=dtype)
+        matmul = Matmul(x, None, weight, self.plan, None, None, out, self.place.gpu, precision)
+        Place(choose(matmul, self.place.backend), self.place.gpu).steps.project(matmul, terms)
+        return out
+
+    def multiply(self, *terms: Term, dtype: torch.dtype | None = None) -> torch.Tensor:
+        out = terms[0].rows.new_empty(self.plan.rows.numel(), terms[0].weight.shape[2], dtype=dtype)
+        self.place.steps.multiply(terms, self.plan, out, False, self.place.gpu)
+        return out
+
+    def multiply_into(self, out: torch.Tensor, *terms: Term) -> None:
+        self.place.steps.multiply(terms, self.plan, out, True, self.place.gpu)
+
+    def sum_by_token(self, parts: torch.Tensor) -> torch.Tensor:
+        out = parts.new_empty(len(self.plan.rows), parts.shape[1])
+        self.place.steps.sum_by_token(parts, self.plan, out, self.place.gpu)
+        return out
+
+    def sum_outer_products(
+        self, left: torch.Tensor, right: torch.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        out = torch.empty_like(like, dtype=dtype)
+        self.place.steps.sum_outer_products(left, right, self.plan, out, self.place.gpu)
+        return out
+
+
+def held(values: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """A value for each route, with 0 where its expert is not here."""
+    return values.reshape(plan.rows.shape).where(plan.rows >= 0, 0)
+
+
+class Matrices(NamedTuple):
+    """Something for each of a projection's matrices: whether its gradient is wanted, or that gradient."""
+
+    data: Any
+    a: Any
+    b: Any
+
+
+def wanted_of(weight: Weight, found: Gradients) -> Matrices:
+    data, lora = weight.format == "dense" and weight.data in found, weight.lora
+    return Matrices(data, False, False) if lora is None else Matrices(data, lora.a in found, lora.b in found)
+
+
+def note_gradients(weight: Weight, gradients: Matrices, found: Gradients) -> None:
+    """Undoes `side_of`."""
+    if gradients.data is not None:
+        found[weight.data] = gradients.data
+    if (lora := weight.lora) is not None and gradients.a is not None:
+        found[lora.a] = gradients.a[:, : lora.a.shape[1]]
+    if lora is not None and gradients.b is not None:
+        found[lora.b] = gradients.b[..., : lora.b.shape[2]] * lora.scale
+
+
+def note_bias_gradient(
+    weight: Weight, routes: Routes, upstream: torch.Tensor, found: Gradients, weights: torch.Tensor | None = None
+) -> None:
+    """`weights` [T, K] are those that multiplied the result."""
+    if weight.bias is not None and weight.bias in found:
+        column = upstream.new_ones(len(upstream), 1) if weights is None else weights.view(-1, 1).to(upstream.dtype)
+        like = weight.bias[..., None]
+        found[weight.bias] = routes.place.replay(Routes.sum_outer_products, routes, upstream, column, like)[..., 0]
+
+
+class Projection(NamedTuple):
+    """A weight with its bias and its LoRA. `low` stands for the input times LoRA's `a`, and is None without LoRA."""
+
+    weight: Weight
+    side: Side | None
+    routes: Routes
+
+    def forward(
+        self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high"
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The result, and `low`."""
+        if self.side is None:
+            return self.routes.project(x, self.weight, dtype, precision), None
+        if dtype == x.dtype:
+            lows: tuple[torch.Tensor, ...] = (self.shrink(x),)
+        else:  # a wider result is wanted, so the narrow rows go on with their rounding error
+            exact = self.shrink(x, torch.float32)
+            lows = x.new_empty(exact.shape), x.new_empty(exact.shape)
+            self.routes.place.steps.split(exact, *lows)
+        return self.routes.project(x, self.weight, dtype, precision, *map(self.expansion, lows)), lows[0]
+
+    def shrink(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        assert self.side is not None
+        return self.routes.multiply(Term(x, Weight(self.side.a.mT)), dtype=dtype)
+
+    def expansion(self, low: torch.Tensor) -> Term:
+        assert self.side is not None
+        return Term(low, Weight(self.side.b.mT))
+
+    def low_gradient(self, upstream: torch.Tensor) -> torch.Tensor | None:
+        return None if self.side is None else self.routes.multiply(Term(upstream, Weight(self.side.b)))
+
+    def terms(self, upstream: torch.Tensor, of_low: torch.Tensor | None) -> tuple[Term, ...]:
+        """What adds up to the input's gradient: the weight's term, and LoRA's if there is one."""
+        if self.side is None or of_low is None:
+            return (Term(upstream, self.weight),)
+        return Term(upstream, self.weight), Term(of_low, Weight(self.side.a))
+
+    def gradients(self, wanted: Matrices, x: torch.Tensor, low: Any, upstream: torch.Tensor, of_low: Any) -> Matrices:
+        """If route weights multiplied the result, they must be in `x` and `low` already."""
+        outer, lora, side = self.routes.sum_outer_products, self.weight.lora, self.side
+        return Matrices(
+            outer(upstream, x, self.weight.data) if wanted.data else None,
+            outer(of_low, x, side.a, lora.a.dtype) if lora and side and wanted.a else None,
+            outer(upstream, low, side.b, lora.b.dtype) if lora and side and wanted.b else None,
+        )

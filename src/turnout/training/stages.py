@@ -1,0 +1,108 @@
+"""Tokens on their way through one set of experts, and back, in four stretches.
+
+Each stretch only allocates, views and launches, so the host replays it as one script. Its scratch is held until it
+ends, which is why the backward pass takes three.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from ..backends import Activating, ActivationGradients, Layer
+from ..dispatch import execute
+from ..dispatch.calls import PlanCall
+from ..routing import Routing
+from ..schedule import Plan
+from ..weights import Experts, gate_and_up, projections
+from .projection import Matrices, Place, Projection, Routes, Side
+
+Tensors = tuple[torch.Tensor, ...]
+Lows = tuple[torch.Tensor | None, ...]  # one for each projection
+
+
+def kept_dtype(experts: Experts, dtype: torch.dtype) -> torch.dtype:
+    """A clamp's derivative jumps at the limit, and rounding to 16 bits would put values on the wrong side of it."""
+    return dtype if experts.activation.limit is None else torch.float32
+
+
+class Pass(NamedTuple):
+    x: torch.Tensor  # with weight_on="input", a row for each route, already weighted
+    routing: Routing  # its weights are contiguous
+    experts: Experts
+    sides: tuple[Side | None, ...]
+    place: Place
+
+    def forward(
+        self, out: torch.Tensor, precision: str, status: torch.Tensor | None, addend: torch.Tensor | None
+    ) -> tuple[Tensors, Lows]:
+        """Writes `out`, and returns the pre-activations and each LoRA's narrow rows."""
+        experts, steps, plan = self.experts, self.place.steps, self._plan()
+        *first, down = self._projections(plan)
+        preactivations, lows = self._preactivations(first)
+        rounds = experts.rounding == "deepseek_v4"
+        step = self._activating(preactivations, experts.weight_on == "intermediate")._replace(round_to_bf16=rounds)
+        steps.activate(step, None, plan)
+        dtype = torch.bfloat16 if rounds else torch.float32 if precision == "high" else self.x.dtype
+        parts, low = down.forward(step.out, dtype, precision)
+        layer = Layer(self.x, None, self.routing, experts, out, self.place.gpu, status=status, addend=addend)
+        steps.combine(parts, plan, self.routing, layer)
+        return preactivations, (*lows, low)
+
+    def through_down(
+        self, preactivations: Tensors | None, low: torch.Tensor | None, upstream: torch.Tensor, wanted: Matrices
+    ) -> tuple[Plan, Tensors, torch.Tensor, Matrices]:
+        """The plan, and the gradients of the pre-activations, of the route weights and of `down`.
+
+        A weight on the output commutes with all of `down` but its bias, so it is taken as one on the intermediate.
+        Its gradient is then a sum over I, and the routes' outputs need not be kept or made again.
+        """
+        plan = self._plan()
+        *first, down = self._projections(plan)
+        preactivations = preactivations or self._preactivations(first)[0]
+        of_low = down.low_gradient(upstream)
+        of_intermediate = down.routes.multiply(*down.terms(upstream, of_low))
+        step = self._activating(preactivations, self.experts.weight_on != "input")
+        results = tuple(self.x.new_empty(each.shape) for each in preactivations)
+        of_weights = self.x.new_empty(plan.rows.shape, dtype=torch.float32)
+        self.place.steps.activate(step, ActivationGradients(of_intermediate, *self._split(results), of_weights), plan)
+        return plan, results, of_weights, down.gradients(wanted, step.out, low, upstream, of_low)
+
+    def to_input(self, plan: Plan, upstreams: Tensors, wanted: bool) -> tuple[torch.Tensor | None, Lows]:
+        """The gradients of `x`, if that is wanted, and of the narrow rows before the activation."""
+        first = self._projections(plan)[:-1]
+        of_lows = tuple(each.low_gradient(upstream) for each, upstream in zip(first, upstreams, strict=True))
+        if not wanted:
+            return None, of_lows
+        terms = sum(map(Projection.terms, first, upstreams, of_lows), ())
+        parts = first[0].routes.multiply(*terms)
+        return parts if self.experts.weight_on == "input" else first[0].routes.sum_by_token(parts), of_lows
+
+    def to_gate_and_up(
+        self, plan: Plan, wanted: tuple[Matrices, ...], lows: Lows, upstreams: Tensors, of_lows: Lows
+    ) -> tuple[Matrices, ...]:
+        first = self._projections(plan)[:-1]
+        return tuple(map(Projection.gradients, first, wanted, [self.x] * len(first), lows, upstreams, of_lows))
+
+    def _plan(self) -> Plan:
+        experts, (backend, gpu) = self.experts, self.place
+        return execute.plan(PlanCall(self.routing.expert_ids, experts.num_experts, experts.placement, backend), gpu)
+
+    def _projections(self, plan: Plan) -> list[Projection]:
+        pairs = zip(projections(self.experts), self.sides, strict=True)
+        return [Projection(weight, side, Routes(plan, self.place)) for weight, side in pairs]
+
+    def _preactivations(self, first: list[Projection]) -> tuple[Tensors, Lows]:
+        """Never from x rounded to FP8, which would put gradients several percent off."""
+        results = [each.forward(self.x, kept_dtype(self.experts, self.x.dtype)) for each in first]
+        return tuple(result for result, _ in results), tuple(low for _, low in results)
+
+    def _activating(self, preactivations: Tensors, weighted: bool) -> Activating:
+        gate, up = self._split(preactivations)
+        weights = self.routing.weights if weighted else None
+        return Activating(gate, up, self.experts.activation, weights, self.x.new_empty(up.shape))
+
+    def _split(self, results: Tensors) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """The gate's and up's columns, from a result for each weight."""
+        (gate, up), size = gate_and_up(self.experts), self.experts.intermediate_size
+        gate_columns = None if gate is None else results[0][:, gate.first :: gate.step][:, :size]
+        return gate_columns, results[-1][:, up.first :: up.step][:, :size]

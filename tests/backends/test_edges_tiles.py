@@ -1,0 +1,191 @@
+"""Every tile that a heuristic can choose is run. Inputs are small, where only a relative error shows a fault."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+import turnout
+from support.cases import FORMATS, FP16, FP32, Case, Problem, plain
+from support.compiler import GPUS
+from support.hardware import HOPPER
+from turnout import Routing, reference, testing
+from turnout.backends import Layer, Term
+from turnout.backends import triton as triton_backend
+from turnout.backends.common.launch import record
+from turnout.backends.triton import gradient_tiles, tiles, training
+from turnout.backends.triton import layer as triton_layer
+from turnout.convert.prepare import pack
+from turnout.device import gpu_of
+
+META, H100 = torch.device("meta"), GPUS[90]
+GPU = gpu_of(torch.device("cuda", 0)) if torch.cuda.is_available() else H100
+HIGH = {"precision": "high"}
+
+
+def problem_with(case, counts, device, backend):
+    """Each token has one route, and expert e gets counts[e] of them."""
+    ids = torch.repeat_interleave(torch.tensor(counts))
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0)), None].int().to(device)
+    problem = Problem(replace(case, sizes=(len(counts), *case.sizes[1:])), device, backend, len(ids))
+    return problem, Routing(ids, torch.ones_like(ids, dtype=FP32))
+
+
+def layer_of(problem, routing, gpu):
+    out, precision = (
+        torch.empty_like(problem.x, dtype=problem.case.dtype),
+        problem.case.options.get("precision", "fast"),
+    )
+    return Layer(problem.x, problem.tensors.get("x_scale"), routing, problem.experts, out, gpu, precision)
+
+
+TRITON_CASES = [
+    Case("16-bit", gain=0.02),
+    Case("16-bit-odd", sizes=(0, 200, 72), gain=0.02),
+    Case("scaled-16-bit", inputs=("x_scale",)),
+    Case("scaled-16-bit-odd", sizes=(0, 200, 72), inputs=("x_scale",)),
+    Case("fp32", dtype=FP32, sizes=(0, 72, 40), gain=0.02),
+    Case("fp8", "fp8_block", sizes=(0, 512, 512), gain=0.02),
+    Case("fp8-ungated", "fp8_block", sizes=(0, 512, 512), experts={"layout": "up"}, gain=0.02),
+    Case("fp8-32", "fp8_block", sizes=(0, 512, 512), experts={"block": (32, 32)}, gain=0.02),
+    *(Case(f"decoded-fp8-{n}", "fp8_block", experts={"block": (n, n)}, options=HIGH, gain=0.02) for n in (16, 32, 128)),
+    Case("mxfp4", "mxfp4", gain=0.02),
+    Case("mxfp4-input_major", "mxfp4", input_major=True, gain=0.02),
+    Case("mxfp4-converted", "mxfp4", FP16, gain=0.5),
+]
+TRITON_COUNTS = [[9, 0, 1, 2], [33, 0, 1, 2], [65, 0, 1, 2], [129, 0, 1, 2], [1200, 0, 1, 130]]
+DEPTHS = {
+    "fp32": (32,),
+    "unaligned 16-bit": (32,),
+    "scaled 16-bit": (32, 128),
+    "fp8": (32, 64, 128),
+    "decoded fp8": (16, 32, 64, 128),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", TRITON_CASES, ids=str)
+def test_triton_forward(case, device):
+    for counts in TRITON_COUNTS:
+        problem, routing = problem_with(case, counts, device, "triton")
+        problem.check_applied(problem.apply(routing), routing)
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=lambda gpu: gpu.name)
+def test_those_are_all_the_triton_forward_tiles(gpu, monkeypatch):
+    """A step is cut short by FP8's blocks, and to 32 by rows that are not a multiple of 16."""
+    chosen = set()
+
+    def noted(kind, *rest):
+        chosen.add((kind, tile := tiles.choose_tile(kind, *rest)))
+        return tile
+
+    monkeypatch.setattr(triton_layer, "choose_tile", noted)
+    for case, counts in product(TRITON_CASES, TRITON_COUNTS):
+        with record():
+            triton_backend.forward(layer_of(*problem_with(case, counts, META, "triton"), gpu))
+    kinds = [kind for kind in tiles.KINDS if kind != "fp8" or gpu.capability >= 89]
+    depths = [(kind, depth) for kind in kinds for depth in DEPTHS.get(kind, (128,))]
+    assert chosen == {(kind, tile) for kind, depth in depths for tile in tiles._candidates(kind, depth, gpu)}
+
+
+HOPPER_CASES = [
+    *(replace(plain(format, "hopper"), gain=0.02) for format in FORMATS[::2]),
+    Case("fp8", "fp8_block", sizes=(0, 512, 512), gain=0.02),
+    Case("biased", experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
+    Case("biased-high", experts={"bias": True}, options=HIGH),
+    *(replace(plain(format, "hopper"), name=f"{format}-high", options=HIGH, gain=0.02) for format in FORMATS),
+]
+EACH_WIDTH = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 2700]
+HOPPER_COUNTS = [EACH_WIDTH, EACH_WIDTH + [0] * 144]  # empty experts bring the average down to the narrow tiles
+STREAMED_SIZES = [(256, 128), (4352, 4352)]
+
+
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize("counts", HOPPER_COUNTS, ids=["wide", "narrow"])
+@pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
+def test_hopper_tiled(case, counts, backend, device):
+    problem, routing = problem_with(case, counts, device, backend)
+    problem.check_applied(problem.apply(routing), routing)
+
+
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize("sizes", STREAMED_SIZES, ids=str)
+@pytest.mark.parametrize("format", FORMATS)
+def test_hopper_streamed(format, sizes, backend, device):
+    """A program has fewer warps once there are more than two programs for each multiprocessor."""
+    problem = Problem(replace(plain(format, backend), sizes=(6, *sizes), gain=0.02), device, backend)
+    for tokens in (1, 2, 3, 4)[: 2 if format == "mxfp4" else 4]:
+        problem.draw(tokens)
+        assert "hopper_streamed_down" in turnout.explain(*problem.args, backend=backend).kernels
+        problem.check(problem.run())
+
+
+def test_those_are_all_the_hopper_tilings():
+    hopper = pytest.importorskip("turnout.backends.gluon.hopper", exc_type=ImportError)
+    chosen, offered = set(), set()
+    for case, counts in product(HOPPER_CASES, HOPPER_COUNTS):
+        problem, routing = problem_with(case, counts, META, "hopper")
+        with record() as launches:
+            hopper.forward(layer_of(problem, routing, H100))
+        chosen |= {(problem.experts.down.format, each.args[-1]) for each in launches if "tiled" in each.name}
+    for (format, loop), narrow, biased in product(hopper.tiled.kernel.LOOPS.items(), (False, True), (False, True)):
+        for terms in (1, 2) if format == "fp8_block" else (1,):
+            tiling = loop.tiling(narrow, terms, biased)
+            offered |= {(format, tiling), (format, replace(tiling, run=32))}  # the second with fp32 results
+    assert chosen == offered
+    assert {width for _, tiling in offered for width in tiling.widths} <= set(EACH_WIDTH)
+
+
+SIDES = (1, 16, 24, 32, 48, 64, 72, 128, 160, 192, 768)
+
+
+def transposed_shapes():
+    """The largest of the shapes that get each block, and each depth of a step."""
+    found = {}
+    for format, dtype in (
+        ("dense", torch.bfloat16),
+        ("dense", FP32),
+        *((each, torch.bfloat16) for each in FORMATS[1:]),
+    ):
+        for outputs, inputs in product(SIDES, SIDES):
+            if format != "mxfp4" or inputs % 32 == 0:
+                weight = testing.random_weight(1, outputs, inputs, format=format, dtype=dtype, device=META)
+                block = gradient_tiles.transposed_block((Term(torch.empty(0, dtype=dtype), weight),), GPU)
+                found[format, dtype, block, min(block.depth, gradient_tiles.side_for(outputs))] = outputs, inputs
+    return [(format, dtype, *sizes) for (format, dtype, *_), sizes in found.items()]
+
+
+def outer_shapes():
+    shapes = [(dtype, *sizes) for dtype in (torch.bfloat16, FP32) for sizes in product(SIDES, SIDES)]
+    narrow_last = [(dtype, height, width) for dtype, height, width in shapes if height >= width or height > 64]
+    return list({(each[0], gradient_tiles.outer_block(*each[1:], each[0], GPU)): each for each in narrow_last}.values())
+
+
+def sorted_plan(device):
+    ids = torch.repeat_interleave(torch.tensor([700, 0, 3]))[:, None].to(device)
+    return ids, turnout.plan(ids, 3, backend="torch")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "dtype", "outputs", "inputs"), transposed_shapes(), ids=str)
+def test_input_gradient(format, dtype, outputs, inputs, device):
+    (ids, plan), rows = sorted_plan(device), 0.02 * testing.random_rows(703, outputs, dtype=dtype, device=device)
+    weight = testing.random_weight(3, outputs, inputs, format=format, dtype=dtype, device=device)
+    expected = reference.grouped_mm(rows, turnout.dequantize(weight, dtype=FP32).mT, ids)
+    for each in {weight, pack(weight)}:
+        out = torch.empty(703, inputs, device=device)
+        training.multiply((Term(rows, each),), plan, out, False, GPU)
+        testing.assert_rows_close(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "height", "width"), [*outer_shapes(), (torch.bfloat16, 768, 1536)], ids=str)
+def test_weight_gradient(dtype, height, width, device):
+    (ids, plan), out = sorted_plan(device), torch.empty(3, height, width, device=device)
+    left, right = (0.02 * testing.random_rows(703, n, dtype=dtype, device=device, seed=n) for n in (height, width + 1))
+    right = right[:, :width].contiguous()
+    training.sum_outer_products(left, right, plan, out, GPU)
+    expected = torch.stack([left.double().where(ids == expert, 0).T @ right.double() for expert in range(3)])
+    testing.assert_rows_close(out.flatten(1), expected.flatten(1), limit=1e-4)

@@ -1,0 +1,67 @@
+"""Every kernel compiles for its GPUs, none of which is needed. The interpreter is off only in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.cases import FORMATS
+from support.compiler import GPUS, control_flow, loops_around
+
+HOPPER_SHARDS = 4
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="slow, and no different with a GPU")
+
+
+def run(script, *args):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", f"support.{script}", *map(str, args)]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    complaints = [line for line in done.stdout.splitlines() if not line.startswith("ok")]
+    assert done.returncode == 0, "\n".join([*complaints, done.stderr[-4000:]])
+    return done.stdout
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_triton_kernels(capability):
+    """All variants on all GPUs would take too long, so the cases take turns."""
+    compiled = run("compile_survey", capability, "triton", list(GPUS).index(capability), len(GPUS))
+    assert all(name in compiled for name in (*FORMATS, "combine_routes", "place_routes"))
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_gradient_kernels(capability):
+    compiled = run("compile_gradients", capability, list(GPUS).index(capability), len(GPUS))
+    assert all(name in compiled for name in ("transposed_gemm", "weight_gradient_gemm", "activate_routes"))
+
+
+@pytest.mark.parametrize("shard", range(HOPPER_SHARDS))
+def test_hopper_kernels(shard):
+    assert "hopper" in run("compile_survey", 90, "hopper", shard, HOPPER_SHARDS)
+
+
+def test_each_check_can_fail():
+    found = json.loads(run("faulty_kernels"))
+    assert found.pop("sound") == []
+    for flaw, complaints in found.items():
+        assert any(flaw.split(",")[0] in complaint for complaint in complaints), (flaw, complaints)
+
+
+def test_the_main_loop_is_the_innermost_around_a_product():
+    program = [
+        "LDL R0, [R1]",  # 0x00: the loop over tiles
+        "@!P0 BRA 0x70",  # 0x10: the main loop, which starts with a wait
+        "HMMA.16816.F32 R4, R8, R12, R4",
+        "@P1 BRA 0x10",
+        "STL [R1], R4",
+        "@P2 BRA 0x0",
+        "EXIT",
+        "@!P0 BRA 0x70",  # 0x70: the wait
+        "BRA 0x20",
+    ]
+    graph = control_flow({16 * line: text for line, text in enumerate(program)})
+    assert loops_around({0x20}, graph) == [{0x10, 0x20, 0x30, 0x70, 0x80}]

@@ -1,0 +1,53 @@
+"""Compiles the kernels of training steps for one GPU, prints a line for each, and exits with 1 on a fault.
+
+python tests/compile_gradients.py CAPABILITY [TURN TURNS]
+
+With TURNS, only one case in that many is compiled.
+"""
+
+import sys
+
+from support.cases import CASES
+from support.compile_survey import META, enlarged
+from support.compiler import GPUS, faults
+from support.gradients import KERNEL_CASES, Training
+from turnout.backends.common.launch import record
+from turnout.dryrun.variants import signature
+
+KERNELS = (
+    "transposed_gemm",
+    "weight_gradient_gemm",
+    "activate_routes",
+    "route_backward",
+    "split_values",
+    "hopper_outer_gemm",
+)
+ON_HOPPER = [("bf16", 0), ("fp8", 16), ("mxfp4-prepared", 16), ("mxfp4-input_major-704", 0)]
+
+
+def step_launches(case, rank, gpu, tokens):
+    with record() as found:
+        Training(case, META, tokens=tokens, rank=rank).rehearse(gpu)
+    return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS or is_for_training(launch)}
+
+
+def is_for_training(launch):
+    """Hopper's other loops are those of inference."""
+    return launch.name == "hopper_tiled_gemm" and (launch.args[-1].input_major or launch.args[3][0].sides)
+
+
+def main(capability, turn=0, turns=1):
+    gpu, cases, seen, failed = GPUS[int(capability)], {str(case): case for case in CASES}, set(), False
+    for name, rank in KERNEL_CASES[int(turn) :: int(turns)] + ON_HOPPER * (gpu.capability == 90):
+        launches = step_launches(enlarged(cases[name]), rank, gpu, 4096)
+        assert launches.keys() == step_launches(enlarged(cases[name]), rank, gpu, 1001).keys(), "T is compiled in"
+        for launch in (launch for key, launch in launches.items() if key not in seen):
+            found = faults(launch, gpu)
+            failed |= bool(found)
+            print(f"{'FAULT ' + '; '.join(found) if found else 'ok'}: {name}, {launch.name}")
+        seen |= launches.keys()
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,125 @@
+"""Compiles the kernels that the test cases launch on one GPU, prints a line for each, and exits with 1 on a fault.
+
+    python tests/compile_survey.py CAPABILITY BACKEND [TURN TURNS]
+
+With TURNS, only one case in that many has all its variants compiled. The Triton backend then also gets one variant of
+every kernel, format and tile that those cases leave out.
+"""
+
+import sys
+import time
+from dataclasses import replace
+
+import torch
+
+import turnout
+from support.cases import CASES, FORMATS, FP16, FP32, GPU_CASES, Case, Problem
+from support.compiler import GPUS, compile_for, faults, stores_to_shared
+from turnout import Router, testing
+from turnout.backends.common.launch import record
+from turnout.backends.triton.dequantize import dequantize_mxfp4
+from turnout.compat.triton_kernels.kernels import tabulate
+from turnout.compat.triton_kernels.records import Request
+from turnout.compat.vllm.kernels import align
+from turnout.convert.prepare import pack
+from turnout.dispatch.calls import result_buffer
+from turnout.dispatch.execute import routed_layer
+from turnout.dispatch.selection import refusal
+from turnout.dryrun.meta import describe
+from turnout.dryrun.variants import distinct_launches, launches
+
+META = torch.device("meta")
+MAX_TOKENS = 16384
+DEEPSEEK_V3 = Router(8, score="sigmoid", scale=2.5, num_groups=8, top_groups=4)
+MODELS = [
+    Case("deepseek_v3", "fp8_block", sizes=(256, 7168, 2048), router=DEEPSEEK_V3, inputs=("x_scale", "choice_bias")),
+    *GPU_CASES,
+]
+
+
+def enlarged(case):
+    """Sizes of a real model, as oddly aligned as the case's own."""
+    experts, hidden, intermediate = case.sizes
+    return replace(case, sizes=(experts, hidden + 2048, intermediate + 2048))
+
+
+def layer_calls(backend, gpu):
+    for case in [*map(enlarged, CASES), *MODELS]:
+        problem = Problem(case, META, backend)
+        call = describe(turnout.moe, *problem.args, **problem.options)
+        if refusal(backend, routed_layer(call, result_buffer(call), gpu)) is None:
+            yield str(case), call
+
+
+def matmul_calls(backend):
+    """Each format with one of the three ways to say which rows are whose."""
+    ids, ends = (torch.empty(shape, dtype=torch.int32, device=META) for shape in ((16, 8), 128))
+    ways = (
+        (16, torch.bfloat16, {"routes": ids}),
+        (128, FP16, {"routes": ids, "route_weights": ids.float(), "precision": "high", "out_dtype": FP32}),
+        (128, torch.bfloat16, {"ends": ends}),
+    )
+    for format, (rows, dtype, options) in zip(FORMATS, ways, strict=True):
+        weight = testing.random_weight(128, 1536, 2048, format=format, dtype=dtype, device=META)
+        x = testing.random_rows(rows, 2048, dtype=dtype, device=META)
+        weight = pack(weight) if backend == "hopper" else weight
+        yield f"grouped_mm-{format}", describe(turnout.grouped_mm, x, weight, backend=backend, **options)
+
+
+def other_launches(gpu):
+    weight = testing.random_weight(32, 5760, 2880, format="mxfp4", device=META)
+    with record() as found:
+        dequantize_mxfp4(weight.data, weight.scale, torch.bfloat16)
+        for tokens in (1, MAX_TOKENS):
+            tabulate(testing.random_rows(tokens, 128, device=META), Request(4, False, None, 128, tokens), gpu)
+            ids = torch.empty(tokens, 8, dtype=torch.int32, device=META)
+            align(ids, 64, 256, ids.numel() + 256 * 63, None, None, gpu)
+    return found
+
+
+def argument(launch, name):
+    return launch.args[launch.kernel.arg_names.index(name)]
+
+
+def family(launch):
+    if launch.name != "grouped_gemm":
+        return launch.name
+    return argument(launch, "FORM").format, argument(launch, "x").dtype, argument(launch, "TILE")
+
+
+def select(gpu, backend, turn, turns):
+    """The launches to compile, each with the name of a case that makes it."""
+    calls = [*layer_calls(backend, gpu), *matmul_calls(backend)]
+    chosen = [(name, each) for name, call in calls[turn::turns] for each in distinct_launches(call, gpu, MAX_TOKENS)]
+    if backend == "hopper":
+        return [(name, each) for name, each in chosen if each.name.startswith("hopper")]
+    rest = [(name, each) for name, call in calls for power in range(15) for each in launches(call, gpu, 2**power)]
+    rest += [("other", each) for each in other_launches(gpu)]
+    covered = {family(each) for _, each in chosen}
+    return chosen + list({family(each): (name, each) for name, each in rest if family(each) not in covered}.values())
+
+
+def inspect(launch, gpu):
+    found = faults(launch, gpu)
+    decodes_mxfp4 = family(launch)[:2] == ("mxfp4", torch.bfloat16)
+    if decodes_mxfp4 and gpu.capability != 100 and stores_to_shared(launch, gpu):  # SM100 has no operands in registers
+        found.append("passes decoded weights through shared memory")
+    if launch.name == "hopper_tiled_gemm" and "L2::cache_hint" not in compile_for(launch, gpu).asm["ptx"]:
+        found.append("loads weights with no eviction policy")
+    return found
+
+
+def main(capability, backend, turn=0, turns=1):
+    gpu, failed = GPUS[int(capability)], False
+    chosen = select(gpu, backend, int(turn), int(turns))
+    for name, launch in chosen:
+        began = time.perf_counter()
+        found = inspect(launch, gpu)
+        failed |= bool(found)
+        verdict = "FAULT " + "; ".join(found) if found else "ok"
+        print(f"{verdict}: {name}, {family(launch)}, {time.perf_counter() - began:.1f} s", flush=True)
+    sys.exit(failed or not chosen)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,126 @@
+"""Runs every kernel under compute-sanitizer, and exits with 1 if that reports anything or a kernel did not run.
+
+    PYTHONPATH=tests python -m support.sanitize memcheck|racecheck [PROCESSES [PART OF A NAME ...]]
+
+Run the GPU tests first: they leave these kernels in Triton's cache. With racecheck, look at where the reports point.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import triton
+
+import turnout
+from support.cases import CASES, FORMATS, Problem
+from support.gradients import KERNEL_CASES, Training
+from turnout import testing
+from turnout.compat import triton_kernels, vllm
+from turnout.convert.prepare import pack
+
+DEVICE = torch.device("cuda", 0)
+TOKENS = 1, 3, 45, 900  # both Hopper paths, narrow and wide tiles, and both sorts
+
+
+def kernel_names():
+    sources = "".join(path.read_text(encoding="utf-8") for path in Path(turnout.__file__).parent.rglob("*.py"))
+    return set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", sources))
+
+
+def layer(case, backend):
+    problem = Problem(case, DEVICE, backend)
+    for tokens in TOKENS:
+        problem.draw(tokens)
+        problem.run()
+
+
+def step(case, rank):
+    Training(case, DEVICE, tokens=150, rank=rank).step()
+
+
+def product(format, backend):
+    weight = testing.random_weight(5, 192, 320, format=format, device=DEVICE)
+    for tokens in (1, 700):
+        x, ids = testing.random_rows(tokens, 321, device=DEVICE)[:, 1:], torch.randint(-1, 6, (tokens, 3)).to(DEVICE)
+        turnout.grouped_mm(x, pack(weight) if backend == "hopper" else weight, ids, backend=backend)
+
+
+def odd_scales():
+    """The scales end in the middle of a word."""
+    weight = testing.random_weight(3, 7, 160, format="mxfp4", device=DEVICE)
+    x = testing.random_rows(3, 160, device=DEVICE).requires_grad_()
+    turnout.grouped_mm(x, weight, torch.arange(3, device=DEVICE)[:, None]).sum().backward()
+    turnout.dequantize(weight)
+
+
+def drop_ins():
+    for tokens in (1, 37, 3000):
+        logits = testing.random_rows(tokens, 72, device=DEVICE)
+        triton_kernels.routing(logits, 6)
+        vllm.moe_align_block_size(turnout.route(logits, turnout.Router(6)).expert_ids, 64, 72)
+
+
+def workloads():
+    backends = ("hopper", "triton") if torch.cuda.get_device_capability() == (9, 0) else ("triton",)
+    named, found = {str(case): case for case in CASES}, {"drop-ins": drop_ins, "odd scales": odd_scales}
+    for backend in backends:
+        found |= {f"{backend} {case}": partial(layer, case, backend) for case in CASES if not case.declines(backend)}
+        found |= {f"{backend} product {format}": partial(product, format, backend) for format in FORMATS}
+    steps = KERNEL_CASES + [("mxfp4-prepared", 16)] * ("hopper" in backends)
+    return found | {f"step {name}": partial(step, named[name], rank) for name, rank in steps}
+
+
+def run_share(share, shares, wanted):
+    # A replayed call has one scratch buffer, which would hide a write from one of its parts into the next.
+    import_module("turnout.backends.common.replay").is_recording = lambda: True
+    triton.knobs.runtime.launch_enter_hook.add(lambda launch: print("launched", launch.get()["name"]))
+    chosen = [run for name, run in workloads().items() if not wanted or any(re.search(each, name) for each in wanted)]
+    for run in chosen[share::shares]:
+        run()
+    torch.cuda.synchronize()
+
+
+def main(tool, processes="8", *wanted):
+    ours = [f"--kernel-name=kns={name}" for name in kernel_names()]
+    options = ["--padding=256"] if tool == "memcheck" else ["--print-limit=0"]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--show-backtrace=no", *options, *ours]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    folder, running = Path(tempfile.mkdtemp(prefix=f"{tool}-")), {}
+    for share in range(int(processes)):
+        with (folder / f"{share}.log").open("w") as log:
+            share_command = [
+                *command,
+                sys.executable,
+                "-u",
+                "-m",
+                __spec__.name,
+                "--share",
+                str(share),
+                processes,
+                *wanted,
+            ]
+            running[log.name] = subprocess.Popen(share_command, env=environment, stdout=log, stderr=log)
+    failed = [log for log, process in running.items() if process.wait()]
+    lines = [line for log in running for line in Path(log).read_text().splitlines()]
+    launched = [line.removeprefix("launched ") for line in lines if line.startswith("launched ")]
+    missing = set() if wanted else kernel_names() - set(launched)
+    reported = (re.search(r"(\w+)\+0x\w+ in (\S+)", line) for line in lines)
+    for (kernel, place), count in sorted(Counter(match.groups() for match in reported if match).items()):
+        print(f"{count:>6} reports name {kernel}, {place}")
+    print(*(line for line in lines if "SUMMARY" in line), sep="\n")
+    print(f"{len(launched)} launches of {len(set(launched))} kernels; not run: {sorted(missing)}; see {failed}")
+    sys.exit(bool(failed or missing or not launched))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--share":
+        run_share(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+    else:
+        main(*sys.argv[1:])
