@@ -8,6 +8,7 @@ from .convert.quantization import dequantize, quantize
 from .dryrun.explain import Explanation, explain
 from .dryrun.warmup import warmup
 from .functional import apply_experts, grouped_mm, moe, plan, route
+from .integrations import huggingface as _huggingface  # it adds itself to the hosts of LoRA
 from .routing import Router, Routing
 from .schedule import Plan
 from .weights import Experts, Lora, Placement, Weight

@@ -1,12 +1,12 @@
-"""LoRA factors for the routed experts of a model, ours or transformers'. They run beside the weights, never in them."""
+"""LoRA factors for the routed experts of a model, ours or a plugin's. They run beside the weights, never in them."""
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import bad_value, check_int, check_type
 from .experts import ExpertsModule, named_projections
+from .hosts import HOSTS, Site
 
 # Steps in a module's path that torch.compile, activation checkpointing and FSDP add.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -22,14 +22,6 @@ class Factors(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"rank={self.a.shape[1]}, scale={self.scale}"
-
-
-class Site(NamedTuple):
-    """A module of routed experts."""
-
-    module: Any
-    shapes: dict[str, tuple[int, int, int]]  # each projection's experts, outputs and inputs, with down last
-    device: torch.device
 
 
 def add_lora(model: torch.nn.Module, rank: int, *, alpha: float | None = None, freeze: bool = True) -> None:
@@ -57,11 +49,12 @@ def add_lora(model: torch.nn.Module, rank: int, *, alpha: float | None = None, f
 
 
 def find_sites(model: torch.nn.Module) -> dict[str, Site]:
-    """By their paths in the model, without what PyTorch and PEFT wrap around it and its parts."""
+    """By their paths in the model, without what PyTorch and the hosts wrap around it and its parts."""
     check_type("model", model, torch.nn.Module)
     while hasattr(model, "_orig_mod") or isinstance(model, _DATA_PARALLEL):
         model = next(model.children())
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    for host in HOSTS:
+        model = host.unwrap(model)
     shared = {module.shared for module in model.modules() if isinstance(module, ExpertsModule)}
     sites = {}
     for wrapped_path, module in model.named_modules():
@@ -70,25 +63,12 @@ def find_sites(model: torch.nn.Module) -> dict[str, Site]:
             weights = named_projections(module.as_experts())
             shapes = {name: weight.shape for name, weight in weights.items()}
             sites[path] = Site(module, shapes, weights["down_proj"].data.device)
-        elif is_hooked(module):
-            sites[path] = _hooked_site(module)
+        for host in HOSTS:
+            if site := host.site(module):
+                sites[path] = site
     if not sites:
         raise bad_value("model", "one with experts that Turnout runs", f"a {type(model).__name__} with none")
     return sites
-
-
-def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether these are experts that go through transformers' `experts_implementation`."""
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
-
-
-def _hooked_site(module: Any) -> Site:
-    shapes = {}
-    for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
-        data = getattr(module, name)
-        experts, outputs, inputs = (data.mT if module.is_transposed else data).shape
-        shapes[name] = experts, outputs, 2 * inputs if data.dtype == torch.int8 else inputs  # FP4 is two to a byte
-    return Site(module, shapes, data.device)
 
 
 def attach(
@@ -96,31 +76,16 @@ def attach(
 ) -> None:
     for path in factors:
         module = sites[path].module
-        if "adapter" in module._modules:
+        if hasattr(module, "adapter"):
             raise bad_value("model", "one without LoRA on its experts", f"an adapter on {path!r}")
         if sites[path].device.type == "meta":
             raise bad_value("model", "one whose experts are in memory", f"{path!r} on the meta device, or offloaded")
-        if is_hooked(module):
-            _require_turnout(module)
+        for host in HOSTS:
+            host.check(module)
     if freeze:
         model.requires_grad_(False)
     for path, each in factors.items():
         module = sites[path].module.requires_grad_(False)
         module.adapter = torch.nn.ModuleDict(each)
-        if is_hooked(module):
-            module.register_forward_pre_hook(_require_turnout)
-    save_under_own_names(model)
-
-
-def save_under_own_names(model: torch.nn.Module) -> None:
-    """Stops `save_pretrained` from renaming keys to the original checkpoint's. `Trainer` resumes without renaming
-    them back, and would leave out what we added."""
-    for module in model.modules():
-        if hasattr(type(module), "save_pretrained"):
-            vars(module)["_weight_conversions"] = []
-
-
-def _require_turnout(module: Any, args: Any = None) -> None:
-    """Any other implementation would run, and leave the adapter out."""
-    if (implementation := module.config._experts_implementation) != "turnout":
-        raise bad_value("experts_implementation", "'turnout', which alone applies this LoRA", repr(implementation))
+    for host in HOSTS:
+        host.adapted(model, [sites[path].module for path in factors])

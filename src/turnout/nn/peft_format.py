@@ -32,7 +32,7 @@ def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwri
     """Writes the experts' LoRA factors to `folder`, where `load_lora` and `peft.PeftModel` can read them."""
     tensors, targets = {}, {}
     for path, site in find_sites(model).items():
-        adapter = site.module._modules.get("adapter", {})
+        adapter = getattr(site.module, "adapter", {})
         for name, key in _keys(path, adapter).items():
             factors = adapter[name]
             tensors[f"{key}.lora_A.weight"] = factors.a.detach().flatten(0, 1).cpu().contiguous()

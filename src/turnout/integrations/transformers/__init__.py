@@ -1,4 +1,4 @@
-"""Turnout as an `experts_implementation` of transformers. Importing this changes nothing; `register` does."""
+"""Turnout as an `experts_implementation` of transformers. Importing this changes nothing there; `register` does."""
 
 import torch
 from transformers import PreTrainedModel
@@ -9,15 +9,19 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from ...errors import bad_value, check_type
 from ...functional import apply_experts
 from ...nn import ExpertsModule
-from ...nn.adapters import is_hooked, save_under_own_names
 from ...nn.experts import check_format
+from ...nn.hosts import HOSTS
 from ...routing import Routing
-from .experts import read_experts
+from ..huggingface import save_under_own_names
+from .experts import is_hooked, read_experts
 from .fast_path import run_directly
+from .lora import HookedExperts
 from .mxfp4 import Chooser, prepare_experts
 from .patches import QUANTIZED, watch_models
 
 __all__ = ["quantize_experts", "register"]
+
+HOSTS.append(HookedExperts())
 
 
 def register() -> None:
@@ -45,7 +49,7 @@ def quantize_experts(model: PreTrainedModel, format: str) -> None:
         raise bad_value("model", "one with experts that use transformers' experts hook", type(model).__name__)
     for name in names:  # all are checked before the first is changed
         module = model.get_submodule(name)
-        if "adapter" in module._modules:
+        if hasattr(module, "adapter"):
             raise bad_value("model", "one without LoRA, which is added after quantising", f"an adapter on {name}")
         if any(parameter.is_meta for parameter in module.parameters()):
             raise bad_value("model", "one whose experts are in memory", f"{name} on the meta device, or offloaded")

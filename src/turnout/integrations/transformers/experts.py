@@ -18,6 +18,21 @@ _PARTS = frozenset(
 )
 
 
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether these are experts that go through transformers' `experts_implementation`."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def projection_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
+    """Each projection's experts, outputs and inputs, with down last."""
+    shapes = {}
+    for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+        data = getattr(module, name)
+        experts, outputs, inputs = (data.mT if module.is_transposed else data).shape
+        shapes[name] = experts, outputs, 2 * inputs if data.dtype == torch.int8 else inputs  # FP4 is two to a byte
+    return shapes
+
+
 def read_experts(module: Any) -> Experts:
     """Raises `NotImplementedError` for experts that Turnout would not compute exactly."""
     gate = read_gate(module)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ...nn import ExpertsModule
-from ...nn.adapters import is_hooked
+from .experts import is_hooked
 
 QUANTIZED = "turnout_quantized_experts"  # a field of the config, so that it is saved with the model
 
