@@ -187,7 +187,7 @@ def test_device(folder, device):
     assert {tensor.device.type for tensor in tensors} == {device}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_json_as_windows_saves_it(saved, folder, encoding):
     for path in (folder / "config.json", folder / INDEX):
         text = json.dumps(json.loads(path.read_text()) | {"_name_or_path": "C:\\José"}, indent="\t", ensure_ascii=False)

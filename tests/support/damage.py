@@ -16,7 +16,7 @@ def reports_damage(path, fault):
         "empty": (b"", "the file is empty"),
         "truncated": (whole[:-9], broken),
         "header-only": (whole[:20], broken),
-        "zeroed": (bytes(len(whole)), broken),
+        "zeroed": (bytes(len(whole)), "damaged, with zeros"),
         "lfs": (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         "web-page": (b"\n<!DOCTYPE html>\n<title>Sign in</title>", "a web page"),
     }[fault]

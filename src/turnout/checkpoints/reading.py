@@ -8,10 +8,14 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from .writing import UNFINISHED
+
 _STAND_INS = {
     b"version https://git-lfs": "a Git LFS pointer in place of the file; run `git lfs pull`",
     b"<!doctype html": "a web page in place of the file; download it again",
     b"<html": "a web page in place of the file; download it again",
+    bytes(16): "damaged, with zeros in place of its contents",
+    UNFINISHED.lower(): "a save to this folder was interrupted, so its files do not belong together; save it again",
 }
 
 
@@ -54,15 +58,31 @@ def of_kind(name: str, value: Any, kind: type) -> Any:
 
 @contextmanager
 def json_fields(path: Path) -> Iterator[Fields]:
-    """The file's fields. An error about them that is raised inside gains the file's path."""
-    raw = existing(path).read_bytes()
-    try:
-        # Only ASCII fields are used, so a stray byte in another one does no harm.
-        found = json.loads(raw.decode(json.detect_encoding(raw), errors="replace"))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}: {_diagnose(path) or f'not valid JSON ({error})'}") from error
-    try:
+    found = read_json(path)
+    with naming(path):
         yield Fields(of_kind("the top level", found, dict))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(existing(path).read_bytes(), parse_float=_number)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}: {_diagnose(path) or f'not Unicode text; save it as UTF-8 ({error})'}") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {_diagnose(path) or f'not valid JSON ({error})'}") from error
+
+
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, so tools write 2 and 2.0 for each other."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error that is raised inside is about this file's contents, and gains its path."""
+    try:
+        yield
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
 
@@ -84,9 +104,9 @@ def existing(path: Path) -> Path:
 
 
 def _diagnose(path: Path) -> str | None:
-    """What a download that went wrong leaves behind."""
+    """What a download or a save that went wrong leaves behind."""
     with path.open("rb") as file:
-        start = file.read(64).lower()
+        start = file.read(128).lower()
     if not start:
         return "the file is empty"
     return next((cause for mark, cause in _STAND_INS.items() if start.lstrip().startswith(mark)), None)

@@ -5,27 +5,22 @@ targeted parameters, the first innermost, so a key has one "base_layer" for each
 """
 
 import json
-import math
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 
-from ..checkpoints.reading import Fields, json_fields, of_kind, open_tensors
+from ..checkpoints.reading import open_tensors
+from ..checkpoints.writing import replace_files
 from ..errors import bad_value
 from ..formats import dense
 from .adapters import Factors, Site, attach, find_sites
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_UNSUPPORTED = ("use_dora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens", "layer_replication")
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the base weights too
-
-_Setting = list[tuple[re.Pattern[str], Any]]  # the first pattern that matches a target gives its value
 
 
 def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -56,8 +51,11 @@ def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwri
     if not overwrite and ((folder / CONFIG).exists() or (folder / WEIGHTS).exists()):
         raise FileExistsError(f"{folder}: holds an adapter already; pass overwrite=True to replace it")
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    writers = {
+        WEIGHTS: lambda path: save_file(tensors, path, metadata={"format": "pt"}),
+        CONFIG: lambda path: path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8"),
+    }
+    replace_files(folder, writers)
 
 
 def load_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, freeze: bool = True) -> None:
@@ -65,8 +63,10 @@ def load_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, freeze:
 
     An adapter that holds anything but LoRA for routed experts is refused, and the model is left as it was.
     """
+    from .peft_config import read_config  # `import turnout` does without msgspec
+
     sites, folder = find_sites(model), Path(folder).expanduser()
-    config, file = _read_config(folder / CONFIG), open_tensors(folder / WEIGHTS)
+    config, file = read_config(folder / CONFIG), open_tensors(folder / WEIGHTS)
     tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - it is no dict
 
     factors: dict[str, dict[str, Factors]] = {}
@@ -80,53 +80,6 @@ def load_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, freeze:
         got = f"{len(tensors)} other tensors, such as {next(iter(tensors))}" if tensors else "none"
         raise bad_value(str(folder / WEIGHTS), "only LoRA factors for this model's routed experts", got)
     attach(model, sites, factors, freeze)
-
-
-class _Config(NamedTuple):
-    targets: list[str]  # endings of parameters' paths
-    ranks: _Setting
-    alphas: _Setting
-    is_rank_stabilised: bool
-
-    def covers(self, target: str) -> bool:
-        return any(f".{target}".endswith(f".{ending}") for ending in self.targets)
-
-    def rank_and_scale(self, target: str) -> tuple[int, float]:
-        rank, alpha = (
-            next(value for pattern, value in setting if pattern.fullmatch(target))
-            for setting in (self.ranks, self.alphas)
-        )
-        return rank, alpha / (rank**0.5 if self.is_rank_stabilised else rank)
-
-
-def _read_config(path: Path) -> _Config:
-    with json_fields(path) as fields:
-        fields.choose("peft_type", ("LORA",))
-        for key in _UNSUPPORTED:
-            if fields.find(key):
-                raise bad_value(key, "it to be off", repr(fields.find(key)))
-        if (start := fields.find("init_lora_weights")) not in _PLAIN_STARTS:
-            raise bad_value("init_lora_weights", "one that leaves the weights alone", repr(start))
-        return _Config(
-            [of_kind("target_parameters", target, str) for target in fields.get("target_parameters", list)],
-            _read_setting(fields, "r", "rank_pattern", int),
-            _read_setting(fields, "lora_alpha", "alpha_pattern", float),
-            fields.get("use_rslora", bool, False),
-        )
-
-
-def _read_setting(fields: Fields, key: str, exceptions: str, kind: type) -> _Setting:
-    given = [(exceptions, *entry) for entry in fields.get(exceptions, dict, {}).items()]
-    setting = []
-    for name, pattern, value in (*given, (key, ".*", fields.get(key, kind))):
-        value = of_kind(name, value, kind)
-        if not 0 < value < math.inf:
-            raise bad_value(name, "a positive number", value)
-        try:
-            setting.append((re.compile(rf"(.*\.)?({pattern})"), value))
-        except re.error as error:
-            raise bad_value(name, "regular expressions as keys", f"{pattern!r} ({error.msg})") from error
-    return setting
 
 
 def _take_factors(
