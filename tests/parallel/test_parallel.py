@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -12,12 +14,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 from support.gradients import LIMIT, adapted, assert_gradients_close, parameters
 from support.ranks import Ranks
 from turnout import Placement, Router, Routing, parallel, reference, testing
-from turnout.parallel import Share, shard
+from turnout.parallel import Share, groups, replicas, shard
 from turnout.weights import projections
 
 EXPERTS, HIDDEN = 10, 256  # four ranks get 3, 3, 2 and 2
@@ -327,6 +330,147 @@ def test_one_ranks_fault_raises_on_all_and_the_group_lives_on(ranks, exchange):
     ranks.run(check_disagreement, exchange)
 
 
+def replicated_inputs(given_routing, device="cpu"):
+    x, x_scale = testing.random_fp8_rows(6, HIDDEN, device=device)
+    logits = batch(6, device)[1]
+    routing = reference.route(logits, ROUTER)
+    tensors = {"x": x, "x_scale": x_scale, "shared_scale": torch.linspace(0.5, 1.5, 6, device=device)}
+    if given_routing:
+        return tensors | {"routing.expert_ids": routing.expert_ids, "routing.weights": routing.weights.float()}
+    steps = torch.linspace(0.5, 1.5, EXPERTS, device=device)
+    return tensors | {"logits": logits, "expert_ids": routing.expert_ids, "choice_bias": steps, "expert_scale": steps}
+
+
+def call_with(module, tensors, experts, **options):
+    tensors = dict(tensors)
+    if "logits" in tensors:
+        return module.moe(router=ROUTER, experts=experts, **tensors, **options)
+    routing = Routing(tensors.pop("routing.expert_ids"), tensors.pop("routing.weights"))
+    return module.apply_experts(routing=routing, experts=experts, **tensors, **options)
+
+
+def reordered_on_last_rank(tensors, name):
+    if dist.get_rank() < dist.get_world_size() - 1:
+        return tensors
+    return tensors | {name: torch.cat((tensors[name][1:], tensors[name][:1]))}
+
+
+def check_own_values(given_routing):
+    whole, tensors, last = layer("fp8_block"), replicated_inputs(given_routing), dist.get_world_size() - 1
+    mine, expected = own_share(whole), call_with(reference, tensors, whole)
+    for name in tensors:
+        out = torch.ones(expected.shape)
+        with pytest.raises(ValueError, match=rf"^{name}: expected the same values .* rank {last}\. .*'all_to_all'"):
+            call_with(parallel, reordered_on_last_rank(tensors, name), mine, out=out)
+        assert out.eq(1).all()
+        strided = tensors | {name: torch.stack((tensors[name],) * (dist.get_rank() + 1), -1)[..., 0]}
+        testing.assert_rows_close(call_with(parallel, strided, mine), expected)
+
+
+@pytest.mark.parametrize("given_routing", [False, True])
+def test_all_reduce_refuses_inputs_whose_values_differ(ranks, given_routing):
+    ranks.run(check_own_values, given_routing)
+
+
+def as_on_a_gpu(function, device):
+    with mock.patch.object(replicas, "_runs_behind_host", return_value=True) if device == "cpu" else nullcontext():
+        function(device, dist.new_group())
+
+
+def check_without_waiting(device, group):
+    whole = layer("fp8_block", device=device)
+    mine = own_share(whole)
+
+    def forward(tensors):
+        return call_with(parallel, tensors, mine, group=group, precision="high")
+
+    with torch.inference_mode():
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"^x: expected the same values"):
+                forward(reordered_on_last_rank(replicated_inputs(True, device), "x"))
+        forward(replicated_inputs(True, device))
+    for tensors in (replicated_inputs(given_routing, device) for given_routing in (False, True)):
+        for name in tensors:
+            assert forward(reordered_on_last_rank(tensors, name)).isnan().all()
+            if dist.get_rank():  # as if only the first rank's GPU had got this far
+                replicas._history_of(group, tensors["x"].device).host_mismatches.sub_(1)
+            with pytest.raises(ValueError, match="different ones in an earlier call, whose result is NaN"):
+                forward(tensors)
+            for _ in range(2):  # the other ranks see the count now, and do not raise again
+                testing.assert_rows_close(forward(tensors), call_with(reference, tensors, whole))
+
+
+def check_gradients_without_waiting(device, group):
+    whole, (x, logits) = layer(device=device), batch(6, device)
+    mine = own_share(whole)
+
+    def forward(x):
+        return parallel.moe(x, logits, ROUTER, mine, group=group)
+
+    exact = torch.autograd.grad(reference.moe(x.requires_grad_(), logits, ROUTER, whole).square().sum(), x)[0]
+    for _ in range(2):  # the hosts compare the first call, and the devices its repeat in the backward pass
+        loss = checkpoint(lambda x: forward(x).square().sum(), x, use_reentrant=False)
+        testing.assert_rows_close(torch.autograd.grad(loss, x)[0], exact, limit=LIMIT)
+    assert torch.autograd.grad(forward(x + dist.get_rank()).sum(), x)[0].isnan().all()
+
+
+@pytest.mark.parametrize("function", [check_without_waiting, check_gradients_without_waiting])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_where_hosts_may_not_wait_the_result_is_nan_and_a_later_call_raises(ranks, device, function):
+    ranks.run(as_on_a_gpu, function, device)
+
+
+def check_second_order(exchange):
+    mine, (x, logits) = own_share(layer()), (tensor.requires_grad_() for tensor in batch(5))
+    for leaf in (x, logits, mine.down.data.requires_grad_()):
+        y = parallel.moe(x, logits, ROUTER, mine, exchange=exchange)
+        upstream = torch.ones_like(y, requires_grad=True)
+        (plain,) = torch.autograd.grad(y, leaf, upstream, retain_graph=True)
+        (gradient,) = torch.autograd.grad(y, leaf, upstream, create_graph=True)
+        assert torch.equal(gradient, plain)
+        for target in (x, upstream):
+            with pytest.raises(RuntimeError, match=r"no autograd formula|[Ss]econd"):
+                torch.autograd.grad(target.sum() + gradient.square().sum(), target, retain_graph=True)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_second_derivatives_raise(ranks, exchange):
+    ranks.run(check_second_order, exchange)
+
+
+def check_timeout(backend):
+    group, rank = dist.new_group(backend=backend, timeout=timedelta(seconds=60)), dist.get_rank()
+    assert groups.gather_on_host(rank, group) == list(range(dist.get_world_size()))
+    group.set_timeout(timedelta(milliseconds=200))
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out waiting 200ms"):
+            parallel.moe(*batch(1), ROUTER, own_share(layer()), group=group)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("backend", ["gloo", "cuda:gloo"], ids=["its-own-cpu-backend", "a-side-channel"])
+def test_a_rank_that_never_calls_costs_the_groups_timeout(ranks, backend):
+    ranks.run(check_timeout, backend)
+
+
+@pytest.fixture(params=["fake", "cpu:fake,cuda:fake"])
+def fake_group(request):
+    dist.init_process_group(request.param, rank=1, world_size=4, store=FakeStore())
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("exchange", "copies"), [("all_reduce", 1), ("all_to_all", 4)])
+def test_a_dry_run_on_a_fake_group(fake_group, exchange, copies):
+    mine, (x, logits) = own_share(replace(layer(), shared=None)), batch(9)
+    y = parallel.moe(x.requires_grad_(), logits, ROUTER, mine, exchange=exchange)
+    expected = copies * reference.moe(x, logits, ROUTER, mine)
+    testing.assert_rows_close(y.detach(), expected.detach())
+    testing.assert_rows_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, expected)), limit=LIMIT)
+    with pytest.raises(ValueError, match=r"x: expected shape"):
+        parallel.moe(x[:, :8], logits, ROUTER, mine, exchange=exchange)
+
+
 def test_a_group_is_needed():
     with pytest.raises(ValueError, match="init_process_group has not been called"):
         parallel.moe(*batch(1), ROUTER, layer())
@@ -356,12 +500,30 @@ def check_nccl():
     parallel.moe(x, logits, ROUTER, mine)
     torch.cuda.set_sync_debug_mode("default")
 
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's watchdog polls from another thread
-        y = parallel.moe(x, logits, ROUTER, mine)
-    x.neg_(), logits.neg_()
-    graph.replay()
-    testing.assert_rows_close(y, reference.moe(x, logits, ROUTER, whole))
+    def replayed(group=None):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's watchdog polls from another thread
+            y = parallel.moe(x, logits, ROUTER, mine, group=group)
+        x.neg_(), logits.neg_()
+        graph.replay()
+        return y
+
+    testing.assert_rows_close(replayed(), reference.moe(x, logits, ROUTER, whole))
+    unused = dist.new_group()
+    dist.all_reduce(x.clone(), group=unused)  # NCCL cannot connect during a capture
+    testing.assert_rows_close(replayed(unused), reference.moe(x, logits, ROUTER, whole))
+    testing.assert_rows_close(
+        parallel.moe(x, logits, ROUTER, mine, group=unused), reference.moe(x, logits, ROUTER, whole)
+    )
+
+    def another_ranks_checksum(everyone, own, group):
+        everyone.copy_(own + 1)
+
+    with mock.patch.object(dist, "all_gather_into_tensor", another_ranks_checksum):
+        assert replayed().isnan().all()
+    with pytest.raises(ValueError, match="different ones in an earlier call"):
+        parallel.moe(x, logits, ROUTER, mine)
+    testing.assert_rows_close(parallel.moe(x, logits, ROUTER, mine), reference.moe(x, logits, ROUTER, whole))
 
 
 @pytest.mark.gpu

@@ -48,10 +48,11 @@ def apply_experts(
     Args:
         experts: this rank's share. Every rank holds the whole shared expert, and it is added once.
         group: a process group, or a `DeviceMesh` of one dimension. By default, all ranks.
-        exchange: with "all_reduce", every rank has the same tokens and gets the same result, and the host never
-            waits for the GPU. With "all_to_all", each has tokens of its own, and sends them to their experts.
-        check: the hosts first compare their calls, and all raise if one is bad or they differ. Only "all_reduce"
-            can do without.
+        exchange: with "all_reduce", every rank has the same tokens and gets the same result. With
+            "all_to_all", each has tokens of its own, and sends them to their experts.
+        check: the hosts first compare their calls, and all raise if one is bad or they differ. With "all_reduce",
+            which alone can do without, that covers the tokens' values. After a group's first call no host waits for
+            its GPU: values that differ there make the result NaN, and a later call raises.
         options: those of `turnout.apply_experts`.
     """
     return run(_arguments(x, routing, experts, options), group, exchange, check)

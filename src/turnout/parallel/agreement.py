@@ -12,23 +12,30 @@ from ..convert.sharding import held_channels
 from ..dispatch.calls import LayerCall, inputs, result_dtype
 from ..errors import bad_value
 from ..routing import Gating, Routing, top_k_of
-from .groups import gather_on_host
+from .groups import gather_on_host, is_fake
+from .replicas import ReplicaCheck, token_inputs
 
 _ERROR_CHARACTERS = 160  # JSON may need 12 bytes for one
 
 
 def report_failure(error: Exception, group: dist.ProcessGroup) -> None:
     """Takes the place of `agree` on a rank that is about to raise, so that the others do not wait for it."""
-    gather_on_host({"error": f"{type(error).__name__}: {error}"[:_ERROR_CHARACTERS]}, group)
+    if not is_fake(group):
+        gather_on_host({"error": f"{type(error).__name__}: {error}"[:_ERROR_CHARACTERS]}, group)
 
 
-def agree(call: LayerCall, exchange: str, group: dist.ProcessGroup) -> list[tuple[int, int]]:
+def agree(
+    call: LayerCall, exchange: str, replicas: ReplicaCheck | None, group: dist.ProcessGroup
+) -> list[tuple[int, int]]:
     """Raises on every rank or on none. Returns each rank's run of experts, unless one has a map in place of a run."""
     experts = call.experts
     placement = experts.placement
     first = 0 if placement is None else placement.offset
-    held = [first, first + experts.num_experts] if placement is None or placement.map is None else None
-    reports = gather_on_host({"facts": _facts(call, exchange), "held": held, "channels": held_channels(experts)}, group)
+    held = (first, first + experts.num_experts) if placement is None or placement.map is None else None
+    if is_fake(group):  # every rank is taken to be like this one, which gives it a real job's load
+        return [] if held is None else [held] * group.size()
+    mine = {"facts": _facts(call, exchange), "held": held, "channels": held_channels(experts)}
+    reports = gather_on_host(mine | {"replicas": replicas and replicas.report}, group)
     for rank, report in enumerate(reports):
         if "error" in report:
             raise ValueError(f"rank {rank} of the group could not run this call ({report['error']})")
@@ -36,10 +43,12 @@ def agree(call: LayerCall, exchange: str, group: dist.ProcessGroup) -> list[tupl
         for rank, report in enumerate(reports):
             if (got := report["facts"].get(name)) != expected:
                 raise bad_value(name, "the same on every rank", f"{expected} on rank 0 and {got} on rank {rank}")
-    if any(report["held"] is None for report in reports):
-        return []
-    runs = [(report["held"][0], report["held"][1]) for report in reports]
-    _check_cover(runs, [report["channels"] for report in reports], experts.total_experts)
+    runs = []
+    if all(report["held"] for report in reports):
+        runs = [(report["held"][0], report["held"][1]) for report in reports]
+        _check_cover(runs, [report["channels"] for report in reports], experts.total_experts)
+    if replicas is not None:
+        replicas.judge([report["replicas"] for report in reports])
     return runs
 
 
@@ -47,7 +56,7 @@ def _facts(call: LayerCall, exchange: str) -> dict[str, Any]:
     x, routing, experts = call.x, call.routing, call.experts
     shared = experts.shared
     scores = routing.logits if isinstance(routing, Gating) else routing.weights
-    return {
+    facts = {
         "exchange": exchange,
         "x.shape": list(x.shape) if exchange == "all_reduce" else f"[T, {x.shape[1]}]",
         "x.dtype": str(x.dtype),
@@ -66,6 +75,9 @@ def _facts(call: LayerCall, exchange: str) -> dict[str, Any]:
         "batch_invariant": call.batch_invariant,
         "requires_grad": _wanted_gradients(call) if torch.is_grad_enabled() else [],
     }
+    if exchange == "all_reduce":  # their bits are compared too
+        facts["dtypes of the inputs"] = {name: str(tensor.dtype) for name, tensor in token_inputs(call).items()}
+    return facts
 
 
 def _given(routing: Routing | Gating) -> list[str]:
@@ -79,11 +91,9 @@ def _wanted_gradients(call: LayerCall) -> list[str]:
     routing = call.routing
     if isinstance(routing, Gating):
         routing = routing._replace(choice_bias=None)  # it never gets a gradient
-    named = {"x": call.x} | (routing._asdict() if isinstance(routing, Gating) else vars(routing))
-    wanted = [name for name, value in named.items() if getattr(value, "requires_grad", False)]
-    if wanted:
-        return wanted
     routed = call._replace(routing=routing, experts=replace(call.experts, shared=None), shared_scale=None)
+    if wanted := [name for name, tensor in token_inputs(routed).items() if tensor.requires_grad]:
+        return wanted
     return ["experts"] if any(tensor.requires_grad for tensor in inputs(routed)) else []
 
 

@@ -24,7 +24,7 @@ def own_part(call: LayerCall, group: dist.ProcessGroup) -> torch.Tensor:
 
 def add_parts(part: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """In place. Every rank's loss is the same function of the sum, so the gradient passes through as it is."""
-    _all_reduce(part.detach(), group)
+    _all_reduce(part, group)
     return part
 
 
@@ -52,4 +52,4 @@ class _AddGradients(torch.autograd.Function):
 
 def _all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
     if tensor.numel():
-        dist.all_reduce(tensor, group=group)
+        dist.all_reduce(tensor.detach(), group=group)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from ..dispatch.calls import LayerCall
 from ..functional import route, run_layer
 from ..routing import Gating, Routing
+from .groups import is_fake
 
 
 def routed_sum(call: LayerCall, runs: list[tuple[int, int]], group: dist.ProcessGroup) -> torch.Tensor:
@@ -30,7 +31,10 @@ def routed_sum(call: LayerCall, runs: list[tuple[int, int]], group: dist.Process
 
 
 class _Traffic(NamedTuple):
-    """`send` and `collect` are each other's transpose, so each is the other's backward pass."""
+    """`send` and `collect` are each other's transpose, so each is the other's backward pass.
+
+    Both run as autograd nodes there too: a cut in the graph would drop second derivatives without a word.
+    """
 
     group: dist.ProcessGroup
     token_count: int
@@ -41,30 +45,32 @@ class _Traffic(NamedTuple):
     def send(self, rows: torch.Tensor) -> torch.Tensor:
         """From a row for each token here, to the rows that this rank's experts need."""
         if rows.itemsize == 1:  # not every backend indexes or sends FP8
-            return self._exchange(rows.view(torch.uint8)[self.tokens], self.sent, self.received).view(rows.dtype)
-        return self._exchange(rows.index_select(0, self.tokens), self.sent, self.received)
+            return _exchange(rows.view(torch.uint8)[self.tokens], self.sent, self.received, self.group).view(rows.dtype)
+        return _exchange(rows.index_select(0, self.tokens), self.sent, self.received, self.group)
 
     def collect(self, rows: torch.Tensor) -> torch.Tensor:
         """Returns the rows to where they came from, and adds each token's in fp32, in ascending rank."""
-        returned = self._exchange(rows, self.received, self.sent)
+        returned = _exchange(rows, self.received, self.sent, self.group)
         total = rows.new_zeros(self.token_count, rows.shape[1], dtype=torch.float32)
         for tokens, part in zip(self.tokens.split(self.sent), returned.split(self.sent), strict=True):
             if len(tokens):
                 total.index_add_(0, tokens, part.float())  # no token comes twice, so the atomics cannot race
         return total
 
-    def _exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        arriving = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group=self.group)
-        return arriving
+
+def _exchange(rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> torch.Tensor:
+    rows = rows.contiguous()
+    # A fake group moves nothing, so there each rank sends back what it was sent.
+    arriving = rows.clone() if is_fake(group) else rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(arriving, rows, received, sent, group=group)
+    return arriving
 
 
 def _plan_traffic(ids: torch.Tensor, runs: list[tuple[int, int]], group: dist.ProcessGroup) -> _Traffic:
     starts, stops = torch.tensor(runs, dtype=ids.dtype, device=ids.device).T[..., None, None]
     wanted = ((ids >= starts) & (ids < stops)).any(2)  # [ranks, T]
-    outgoing = wanted.sum(1)
-    incoming = torch.empty_like(outgoing)
-    dist.all_to_all_single(incoming, outgoing, group=group)
+    outgoing, one_each = wanted.sum(1), [1] * len(runs)
+    incoming = _exchange(outgoing, one_each, one_each, group)
     sent, received = torch.stack((outgoing, incoming)).tolist()
     return _Traffic(group, len(ids), wanted.nonzero()[:, 1], sent, received)
 
@@ -83,7 +89,7 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         pairs = zip(gradients, ctx.needs_input_grad[1:], strict=True)
-        return None, *(ctx.traffic.collect(rows).to(rows.dtype) if needed else None for rows, needed in pairs)
+        return None, *(_Combine.apply(ctx.traffic, rows).to(rows.dtype) if needed else None for rows, needed in pairs)
 
 
 class _Combine(torch.autograd.Function):
@@ -94,4 +100,4 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, ctx.traffic.send(gradient.to(ctx.dtype))
+        return None, *_Dispatch.apply(ctx.traffic, gradient.to(ctx.dtype))

@@ -15,7 +15,8 @@ from ..functional import run_layer
 from ..routing import Routing
 from . import all_reduce, all_to_all
 from .agreement import agree, report_failure
-from .groups import Group, process_group
+from .groups import Group, is_fake, process_group
+from .replicas import ReplicaCheck
 
 
 def run(arguments: dict[str, Any], group: Group | None, exchange: str, check: bool) -> torch.Tensor:
@@ -32,14 +33,18 @@ def _run(arguments: dict[str, Any], group: Group | None, exchange: str, check: b
         # Started before the hosts talk, so that the GPU has work in the meantime.
         part = all_reduce.own_part(routed, group) if exchange == "all_reduce" else None
         shared = _shared(call)
+        has_replicas = check and part is not None and not (call.x.is_meta or is_fake(group))
+        replicas = ReplicaCheck(call, group) if has_replicas else None
     except Exception as error:
         if check:
             report_failure(error, group)
         raise
-    runs = agree(call, exchange, group) if check else []
+    runs = agree(call, exchange, replicas, group) if check else []
     total = all_to_all.routed_sum(routed, runs, group) if part is None else all_reduce.add_parts(part, group)
     if shared is not None:
         total = total + shared
+    if replicas is not None:
+        replicas.poison(total)
     return total.to(result_dtype(call)) if call.out is None else call.out.copy_(total)
 
 
