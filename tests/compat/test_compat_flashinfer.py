@@ -1,6 +1,7 @@
 """FlashInfer's two signatures, against the benchmark's own definition of the layer."""
 
 import enum
+import inspect
 
 import numpy as np
 import pytest
@@ -158,6 +159,14 @@ def test_a_bad_tensor_is_named(name, spoil):
         ("fp8_quantization_type", 2),
         ("activation_type", 6),
         ("norm_topk_prob", False),
+        ("num_fused_shared_experts", 1),
+        ("valid_hidden_size", 200),
+        ("valid_intermediate_size", 96),
+        ("routing_replay_out", torch.zeros(TOKENS - 1, 8, dtype=torch.int16)),
+        ("routing_replay_out", torch.zeros(TOKENS, 7, dtype=torch.int16)),
+        ("routing_replay_out", torch.zeros(TOKENS, 8, dtype=torch.int8)),
+        ("gemm1_bias", torch.zeros(32, 128)),
+        ("gemm2_bias", torch.zeros(32, HIDDEN, dtype=torch.int32)),
         ("gemm1_alpha", 1.702),
         ("gemm1_beta", 0.5),
         ("gemm1_clamp_limit", torch.arange(1.0, 33.0)),
@@ -173,7 +182,7 @@ def renormalised(top):
     return top.values / top.values.sum(1, keepdim=True), top.indices
 
 
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize(
     ("method", "top_k", "route"),
     [
@@ -183,12 +192,11 @@ def renormalised(top):
         (4, 6, lambda logits: renormalised(logits.softmax(1).topk(6))),
     ],
 )
-def test_routing_methods(method, top_k, route, biased):
+def test_other_routing_methods_read_neither_bias_nor_factor(method, top_k, route, given):
     tensors = problem()
-    expected = answer(tensors, OFFSET, 1.0, route(tensors["routing_logits"] + biased * tensors["routing_bias"]))
-    if not biased:
-        tensors["routing_bias"] = None
-    options = {"top_k": top_k, "n_group": None, "topk_group": 0, "routed_scaling_factor": None}
+    expected = answer(tensors, OFFSET, 1.0, route(tensors["routing_logits"]))
+    tensors["routing_bias"] = 10 * tensors["routing_bias"] if given else None
+    options = {"top_k": top_k, "n_group": None, "topk_group": 0, "routed_scaling_factor": FACTOR if given else None}
     assert_rows(trtllm(tensors, routing_method_type=method, precision="high", **options), expected)
 
 
@@ -198,6 +206,38 @@ def test_deepseek_routing_as_vllm_asks_for_it():
     options |= {"use_shuffled_weight": False, "tune_max_num_tokens": 64, "gemm1_alpha": None, "gemm1_beta": None}
     got = trtllm(tensors, top_k=5, n_group=4, topk_group=2, precision="high", **options)
     assert_rows(got, answer(tensors, OFFSET, FACTOR, deepseek_routing(tensors, 5, 4, 2)))
+
+
+SIGNATURE = """
+    routing_logits routing_bias hidden_states hidden_states_scale gemm1_weights gemm1_weights_scale gemm2_weights
+    gemm2_weights_scale num_experts top_k n_group topk_group intermediate_size local_expert_offset local_num_experts
+    routed_scaling_factor routing_method_type use_shuffled_weight weight_layout do_finalize enable_pdl
+    tune_max_num_tokens fp8_quantization_type num_fused_shared_experts activation_type norm_topk_prob routing_replay_out
+    gemm1_alpha gemm1_beta gemm1_clamp_limit output valid_hidden_size valid_intermediate_size
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_whole_signature_of_0_7_8_by_position(device):
+    parameters = inspect.signature(flashinfer.trtllm_fp8_block_scale_moe).parameters.values()
+    assert [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == SIGNATURE.split()
+
+    tensors, output = problem(device), torch.empty(TOKENS, HIDDEN, dtype=torch.bfloat16, device=device)
+    replay = torch.full((TOKENS + 3, 8), -7, dtype=torch.int16, device=device)
+    for wanted in (None, replay):
+        rest = 2, False, 0, True, None, 64, 1, 0, 3, True, wanted, None, None, None, output.zero_(), HIDDEN, 128
+        keywords = {"gemm1_bias": None, "gemm2_bias": None, "workspace_buffer": output.new_empty(8, dtype=torch.uint8)}
+        arguments = *tensors.values(), 256, 8, 8, 4, 128, OFFSET, 32, FACTOR, *rest
+        assert flashinfer.trtllm_fp8_block_scale_moe(*arguments, **keywords, precision="high") is output
+        assert_rows(output, answer(tensors, OFFSET, FACTOR))
+    assert replay.tolist() == deepseek_routing(tensors)[1].tolist() + [[-7] * 8] * 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_biases_of_the_experts(device):
+    tensors = problem(device)
+    tensors["gemm1_bias"], tensors["gemm2_bias"] = (size * torch.randn(32, 256, device=device) for size in (10, 1000))
+    assert_rows(trtllm(tensors, precision="high"), answer(tensors, OFFSET, FACTOR))
 
 
 @pytest.mark.parametrize(("alpha", "beta", "limit"), [(None, None, 3.0), (1.702, 1.0, 3.0), (None, 1.0, None)])

@@ -49,14 +49,17 @@ def answer(tensors, offset, factor, routing=None, activation=swiglu):
         scale = tensors[name + "_scale"][expert].float()
         return tensors[name][expert].float() * scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
 
+    def bias(name, expert):
+        return tensors[name][expert] if name in tensors else 0
+
     x = tensors["hidden_states"].float() * tensors["hidden_states_scale"].float().T.repeat_interleave(128, 1)
     weights, ids = routing or deepseek_routing(tensors)
     out = torch.zeros_like(x)
     for expert in range(len(tensors["gemm1_weights"])):
         token, slot = (ids == offset + expert).nonzero(as_tuple=True)
         if len(token):
-            up, gate = (x[token] @ matrix("gemm1_weights", expert).T).chunk(2, 1)
-            y = activation(gate, up) @ matrix("gemm2_weights", expert).T
+            up, gate = (x[token] @ matrix("gemm1_weights", expert).T + bias("gemm1_bias", expert)).chunk(2, 1)
+            y = activation(gate, up) @ matrix("gemm2_weights", expert).T + bias("gemm2_bias", expert)
             out[token] += y * (factor * weights[token, slot, None])
     return out
 

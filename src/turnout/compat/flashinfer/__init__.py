@@ -67,29 +67,38 @@ def trtllm_fp8_block_scale_moe(
     routing_method_type: int = 0,
     use_shuffled_weight: bool = False,
     weight_layout: int = 0,
-    *,
     do_finalize: bool = True,
     enable_pdl: bool | None = None,
     tune_max_num_tokens: int = 8192,
     fp8_quantization_type: int = 1,
+    num_fused_shared_experts: int | None = None,
     activation_type: int = 3,
     norm_topk_prob: bool = True,
+    routing_replay_out: torch.Tensor | None = None,
     gemm1_alpha: PerExpert = None,
     gemm1_beta: PerExpert = None,
     gemm1_clamp_limit: PerExpert = None,
     output: torch.Tensor | None = None,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    *,
+    gemm1_bias: torch.Tensor | None = None,
+    gemm2_bias: torch.Tensor | None = None,
+    workspace_buffer: torch.Tensor | None = None,
     precision: str = "fast",
 ) -> torch.Tensor:
-    """`run` with a choice of routing. A value that is not supported is refused by name.
+    """`run` with a choice of routing, under the signature of FlashInfer 0.7.8. A value that is not supported is refused by name.
 
     Methods: 0 softmax, then top-k; 1 top-k, then softmax; 2 DeepSeek-V3; 3 Llama 4; 4 as 0, renormalised.
-    `tune_max_num_tokens` bounds FlashInfer's tuning; as nothing is tuned here, every value is met.
+    As in FlashInfer's kernel, only method 2 reads `routing_bias` and `routed_scaling_factor`.
+    `tune_max_num_tokens` and `workspace_buffer` serve FlashInfer's tuning and scratch memory, and are not needed here.
     """
     check_choice("use_shuffled_weight", use_shuffled_weight, (False,))
     check_choice("weight_layout", weight_layout, (0,))
     check_choice("do_finalize", do_finalize, (True,))
     check_choice("enable_pdl", enable_pdl, (None, True))
     check_choice("fp8_quantization_type", fp8_quantization_type, (1,))
+    check_choice("num_fused_shared_experts", num_fused_shared_experts, (None, 0))
     check_choice("activation_type", activation_type, (3,))
     check_choice("norm_topk_prob", norm_topk_prob, (True,))
     router = router_of(routing_method_type, top_k=top_k, n_group=n_group, topk_group=topk_group)
@@ -104,8 +113,12 @@ def trtllm_fp8_block_scale_moe(
             gemm1_weights_scale,
             gemm2_weights,
             gemm2_weights_scale,
+            gemm1_bias,
+            gemm2_bias,
         )
     )
+    check_choice("valid_hidden_size", valid_hidden_size, (None, gemm2_weights.shape[1]))
+    check_choice("valid_intermediate_size", valid_intermediate_size, (None, gemm2_weights.shape[2]))
     for name, given, found in (
         ("num_experts", num_experts, routing_logits.shape[1]),
         ("intermediate_size", intermediate_size, gemm2_weights.shape[2]),
@@ -113,8 +126,7 @@ def trtllm_fp8_block_scale_moe(
     ):
         if given != found:
             raise bad_value(name, f"{found}, as the tensors have", given)
-    if routing_bias is not None and routing_method_type != DEEPSEEK_V3:  # the others add it to the logits
-        logits = routing_logits.float() + routing_bias.to(routing_logits.device, torch.float32)
-        operands = operands._replace(routing_logits=logits, routing_bias=None)
     factor = 1.0 if routed_scaling_factor is None else routed_scaling_factor
-    return apply(operands, router, activation, local_expert_offset, factor, output, precision)
+    if routing_method_type != DEEPSEEK_V3:
+        operands, factor = operands._replace(routing_bias=None), 1.0
+    return apply(operands, router, activation, local_expert_offset, factor, output, precision, routing_replay_out)

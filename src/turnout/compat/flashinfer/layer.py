@@ -11,7 +11,7 @@ import torch
 from ...activations import Activation
 from ...errors import bad_type, bad_value, check_int, check_tensor
 from ...formats.fp8_block import BLOCK, FP8
-from ...functional import moe
+from ...functional import moe, route
 from ...routing import Router
 from ...weights import Experts, Placement, Weight
 
@@ -30,11 +30,13 @@ class Operands(NamedTuple):
     gemm1_weights_scale: torch.Tensor
     gemm2_weights: torch.Tensor
     gemm2_weights_scale: torch.Tensor
+    gemm1_bias: torch.Tensor | None = None
+    gemm2_bias: torch.Tensor | None = None
 
 
 def check_operands(given: Operands) -> Operands:
     """Checks them under FlashInfer's names, and gives each the dtype that `moe` takes."""
-    logits, bias, x, x_scale, w1, s1, w2, s2 = given
+    logits, bias, x, x_scale, w1, s1, w2, s2, b1, b2 = given
     check_tensor("gemm2_weights", w2, ("E", "H", "I"), _CODES)
     local, hidden, intermediate = w2.shape
     check_tensor("gemm1_weights", w1, (local, 2 * intermediate, hidden), _CODES)
@@ -44,12 +46,12 @@ def check_operands(given: Operands) -> Operands:
     check_tensor("gemm1_weights_scale", s1, (local, _blocks(2 * intermediate), hidden_blocks), _SCALES)
     check_tensor("gemm2_weights_scale", s2, (local, hidden_blocks, _blocks(intermediate)), _SCALES)
     check_tensor("routing_logits", logits, (tokens, "experts"), _FLOATS)
-    if bias is not None:
-        if isinstance(bias, torch.Tensor) and bias.ndim > 1:
-            bias = bias.flatten()
-        check_tensor("routing_bias", bias, (logits.shape[1],), _FLOATS)
-        bias = _narrow(bias)
-    return Operands(_narrow(logits), bias, _fp8(x), x_scale.float(), _fp8(w1), s1.float(), _fp8(w2), s2.float())
+    if isinstance(bias, torch.Tensor) and bias.ndim > 1:
+        bias = bias.flatten()
+    bias = _bias("routing_bias", bias, logits.shape[1:])
+    b1, b2 = _bias("gemm1_bias", b1, w1.shape[:2]), _bias("gemm2_bias", b2, w2.shape[:2])
+    w1, s1, w2, s2 = _fp8(w1), s1.float(), _fp8(w2), s2.float()
+    return Operands(_narrow(logits), bias, _fp8(x), x_scale.float(), w1, s1, w2, s2, b1, b2)
 
 
 def apply(
@@ -60,6 +62,7 @@ def apply(
     factor: Scalar,
     output: torch.Tensor | None,
     precision: str,
+    replay: torch.Tensor | None = None,
 ) -> torch.Tensor:
     home, device = operands.hidden_states.device, operands.gemm1_weights.device
     if output is not None:
@@ -67,10 +70,9 @@ def apply(
         home = output.device
     if device.type == "cpu" and torch.cuda.is_available():
         device = home if home.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
-    logits, bias, x, x_scale, w1, s1, w2, s2 = operands
     if any(tensor is not None and tensor.device != device for tensor in operands):
-        logits, x, x_scale, w1, s1, w2, s2 = (tensor.to(device) for tensor in (logits, x, x_scale, w1, s1, w2, s2))
-        bias = None if bias is None else bias.to(device)
+        operands = Operands._make(None if tensor is None else tensor.to(device) for tensor in operands)
+    logits, bias, x, x_scale, w1, s1, w2, s2, b1, b2 = operands
 
     total, expert_scale = logits.shape[1], None
     factor = _scalar("routed_scaling_factor", factor, Real)
@@ -79,12 +81,16 @@ def apply(
     else:
         router = _scaled(router, float(factor))
     experts = Experts(
-        Weight(w1, "fp8_block", scale=s1),
-        Weight(w2, "fp8_block", scale=s2),
+        Weight(w1, "fp8_block", scale=s1, bias=b1),
+        Weight(w2, "fp8_block", scale=s2, bias=b2),
         activation=activation,
         layout="up_gate",
         placement=_placement(_scalar("local_expert_offset", offset, Integral), w2.shape[0], total, device),
     )
+    ids = None
+    if replay is not None:
+        _check_replay(replay, len(x), router.top_k)
+        ids = route(logits, router, choice_bias=bias).expert_ids
     y = moe(
         x,
         logits,
@@ -92,14 +98,30 @@ def apply(
         experts,
         x_scale=x_scale.mT,
         choice_bias=bias,
+        expert_ids=ids,
         expert_scale=expert_scale,
         out=output if home == device else None,
         out_dtype=torch.bfloat16,
         precision=precision,
     )
+    if replay is not None:
+        replay[: len(x)] = ids
     if home == device:
         return y
     return y.to(home) if output is None else output.copy_(y)
+
+
+def _bias(name: str, bias: torch.Tensor | None, shape: torch.Size) -> torch.Tensor | None:
+    if bias is None:
+        return None
+    check_tensor(name, bias, shape, _FLOATS)
+    return _narrow(bias)
+
+
+def _check_replay(replay: torch.Tensor, tokens: int, top_k: int) -> None:
+    check_tensor("routing_replay_out", replay, ("T or more", top_k), (torch.int16,))
+    if len(replay) < tokens:
+        raise bad_value("routing_replay_out", f"a row for each of the {tokens} tokens, at least", len(replay))
 
 
 def _scalar(name: str, value: Scalar, kind: type) -> Scalar:
