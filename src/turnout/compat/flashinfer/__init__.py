@@ -87,7 +87,7 @@ def trtllm_fp8_block_scale_moe(
     workspace_buffer: torch.Tensor | None = None,
     precision: str = "fast",
 ) -> torch.Tensor:
-    """`run` with a choice of routing, under the signature of FlashInfer 0.7.8. A value that is not supported is refused by name.
+    """`run` with a choice of routing, under FlashInfer 0.7.8's signature. An unsupported value is refused by name.
 
     Methods: 0 softmax, then top-k; 1 top-k, then softmax; 2 DeepSeek-V3; 3 Llama 4; 4 as 0, renormalised.
     As in FlashInfer's kernel, only method 2 reads `routing_bias` and `routed_scaling_factor`.
