@@ -7,17 +7,19 @@ import sys
 import warnings
 from functools import partial
 
+import accelerate
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, Fp8Dequantize, FP8Experts
 from transformers.integrations.moe import use_experts_implementation
+from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import turnout
-from support.hooked_models import on_our_kernels, relative_error
-from support.tiny_models import HIDDEN, VOCABULARY, build, round_experts, save_quantized
+from support.hooked_models import LAST_LAYER_ON_DISK, on_our_kernels, relative_error
+from support.tiny_models import HIDDEN, VOCABULARY, build, edit_json, round_experts, save_quantized
 from turnout import reference, testing
 from turnout.convert.prepare import pack
 from turnout.integrations.transformers import fast_path, quantize_experts, register
@@ -107,6 +109,37 @@ def test_prepared_gpt_oss_saves_what_it_loaded(tmp_path, load, monkeypatch):
     assert torch.equal(load(tmp_path / "out", dtype=torch.bfloat16)(TOKENS).logits, model(TOKENS).logits)
 
 
+@pytest.mark.parametrize("way", ["cpu", "disk", "whole blocks", "hook", "while loading"])
+def test_prepared_gpt_oss_is_offloaded(tmp_path, load, monkeypatch, way):
+    monkeypatch.setattr("turnout.nn.experts.prepare", pack)
+    save_quantized(tmp_path, "gpt_oss", "mxfp4")
+    model, cpu = load(tmp_path, dtype=torch.bfloat16), torch.device("cpu")
+    expected = model(TOKENS).logits
+    if way == "cpu":
+        accelerate.cpu_offload(model, cpu)
+    elif way == "disk":
+        accelerate.disk_offload(model, tmp_path / "offload", cpu)
+    elif way == "whole blocks":
+        accelerate.cpu_offload(model, cpu, preload_module_classes=["GptOssMLP"])
+    elif way == "hook":
+        accelerate.hooks.add_hook_to_module(experts_of(model), accelerate.hooks.AlignDevicesHook(cpu, offload=True))
+    else:
+        model = load(tmp_path, dtype=torch.bfloat16, device_map=LAST_LAYER_ON_DISK, offload_folder=tmp_path / "offload")
+    for _ in range(2):
+        assert experts_of(model).down_proj_blocks.is_meta
+        assert torch.equal(model(TOKENS).logits, expected)
+
+
+def test_mxfp4_has_the_limit_of_its_config(tmp_path, load):
+    dense = experts_of(save_quantized(tmp_path, "gpt_oss", "mxfp4"))
+    edit_json(tmp_path / "config.json", lambda fields: fields.update(swiglu_limit=0.5))
+    model = load(tmp_path, dtype=torch.float32)
+    with torch.device("meta"):
+        dense.limit = Mxfp4GptOssExperts(model.config).limit
+    assert dense.limit == 0.5
+    testing.assert_rows_close(experts_of(model)(*routed_input()), dense(*routed_input()), limit=1e-4)
+
+
 def test_mxfp4_is_left_to_transformers_unless_we_are_asked(tmp_path, load):
     dense = save_quantized(tmp_path, "gpt_oss", "mxfp4")
     expanded = transformers.Mxfp4Config(dequantize=True)
@@ -127,24 +160,54 @@ def fp8_experts(block, *, intermediate=64, fp4=False, **options):
     return kind(config, block_size=block, **options)
 
 
-@pytest.mark.parametrize("kind", ["per-tensor", "ue8m0", "fp4"])
-def test_other_scales_of_the_fp8_class(kind):
-    block = None if kind == "per-tensor" else (32, 32)
-    module = fp8_experts(block, fp4=kind == "fp4", scale_fmt="float" if block is None else "ue8m0")
-    weights = []
-    for name, shape in (("gate_up_proj", (128, HIDDEN)), ("down_proj", (HIDDEN, 64))):
-        data, scale = getattr(module, name).data, getattr(module, f"{name}_scale_inv").data
-        scale.copy_(torch.randint(-5, -2, scale.shape).exp2())
-        data.copy_(torch.randint(-128, 128, data.shape) if kind == "fp4" else torch.randn(data.shape))
-        if kind == "fp4":
-            weights.append(turnout.dequantize(turnout.Weight(data, "mxfp4", scale=scale), dtype=torch.float32))
-        else:
-            spread = torch.ones(1, shape[0] // scale.shape[1], shape[1] // scale.shape[2])
-            weights.append(data.float() * torch.kron(scale.float(), spread))
+SCALES = {
+    "fp32": lambda values: values,
+    "bf16": lambda values: values.bfloat16(),
+    "e8m0": lambda values: values.to(torch.float8_e8m0fnu),
+    "bytes": lambda values: (values.log2() + 127).to(torch.uint8),
+}
+
+
+@pytest.mark.parametrize("stored_as", SCALES)
+@pytest.mark.parametrize(("block", "fp4"), [(None, False), ((32, 32), False), ((1, 32), False), ((32, 32), True)])
+def test_other_scales_of_the_fp8_class(block, fp4, stored_as):
+    module, weights = fp8_experts(block, fp4=fp4), []
+    for name in ("gate_up_proj", "down_proj"):
+        data, shape = getattr(module, name).data, getattr(module, f"{name}_scale_inv").shape
+        data.copy_(torch.randint(-128, 128, data.shape) if fp4 else torch.randn(data.shape))
+        scale = SCALES[stored_as](torch.randint(-5, -2, shape).exp2())
+        setattr(module, f"{name}_scale_inv", torch.nn.Parameter(scale, False))
+        weights.append(Fp8Dequantize(None).convert({"weight$": data, "weight_scale_inv": scale})["weight"].float())
     x, ids, route_weights = routed_input()
     experts = turnout.Experts(*weights, activation=turnout.Activation(limit=1.5))
     expected = reference.apply_experts(x, turnout.Routing(ids, route_weights), experts)
     testing.assert_rows_close(module(x, ids, route_weights), expected, limit=1e-4)
+    turnout.nn.add_lora(torch.nn.Sequential(module), 2)
+    testing.assert_rows_close(module(x, ids, route_weights), expected, limit=1e-4)
+
+
+def test_fp4_scales_are_never_rounded():
+    module = fp8_experts((32, 32), fp4=True)
+    module.gate_up_proj_scale_inv.data.fill_(0.25), module.down_proj_scale_inv.data.fill_(0.3)
+    with pytest.raises(NotImplementedError, match="not powers of two, in down_proj_scale_inv"):
+        module(*routed_input())
+    torch.compiler.reset()
+    assert torch.compile(module, fullgraph=True, backend="eager")(*routed_input()).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda module: module.bfloat16(), "the model was cast"),
+        (lambda module: setattr(module, "block_size", (64, 64)), "weight_block_size is"),
+        (lambda module: setattr(module.down_proj_scale_inv, "data", torch.ones(8, 4, 2).int()), "is torch.int32"),
+    ],
+)
+def test_fp8_whose_scales_no_longer_fit_is_refused(damage, reason):
+    module = fp8_experts((32, 32)).requires_grad_(False)
+    damage(module)
+    with pytest.raises(NotImplementedError, match=reason):
+        module(*routed_input())
 
 
 @pytest.mark.parametrize(

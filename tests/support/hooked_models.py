@@ -12,6 +12,10 @@ import transformers
 import turnout
 
 HIDDEN, VOCABULARY = 128, 64
+LAST_LAYER_ON_DISK = {
+    **dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu"),
+    "model.layers.1": "disk",
+}
 _HOOKED = re.compile(r"^@use_experts_implementation\b[^:]*?^class (\w+)", re.MULTILINE)
 EXPERTS_CLASSES = {
     name: path.parent.name

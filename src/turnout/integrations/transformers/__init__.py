@@ -16,8 +16,9 @@ from ..huggingface import save_under_own_names
 from .experts import is_hooked, read_experts
 from .fast_path import run_directly
 from .lora import HookedExperts
-from .mxfp4 import Chooser, prepare_experts
+from .mxfp4 import Chooser
 from .patches import QUANTIZED, watch_models
+from .preparing import prepare_experts
 
 __all__ = ["quantize_experts", "register"]
 

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ...activations import NAMES, Activation
 from ...backends.torch.activations import activate
+from ...nn.members import children_of
 
 Settings = tuple[tuple[str, Any], ...]
 Gate = tuple[str, str, float | None, str, float | None]  # the layout, then the fields of an Activation
@@ -26,7 +27,7 @@ def identify(module: Any) -> Gate | None:
     """The layout and the activation, or None if none of ours is the same function."""
     if "_apply_gate" in module.__dict__:  # replaced on this one module, where the probe would not see it
         return None
-    act_fn: Any = module._modules.get("act_fn")
+    act_fn: Any = children_of(module).get("act_fn")
     if act_fn is None:
         act_fn, act_settings = module.__dict__.get("act_fn"), None
     else:

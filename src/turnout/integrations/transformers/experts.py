@@ -3,15 +3,18 @@
 This is done on every call, and keeps no tensor: offloading, sharding and PEFT all replace weights between calls.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from transformers.integrations.finegrained_fp8 import FP8Experts
 
-from ...formats.fp8_block import FP8
 from ...nn.experts import lora_of
-from ...weights import Experts, Weight
+from ...nn.members import buffers_of, children_of, parameters_of
+from ...weights import Experts, Lora, Weight
 from .activation_probe import Gate, activation_of, identify
 
+_E8M0 = torch.float8_e8m0fnu
 _PARTS = frozenset(
     [f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias", "_scale_inv")]
     + ["act_fn", "adapter", "parametrizations"]
@@ -25,25 +28,31 @@ def is_hooked(module: torch.nn.Module) -> bool:
 
 def projection_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
     """Each projection's experts, outputs and inputs, with down last."""
-    shapes = {}
+    shapes, per_element = {}, _storage_of(module).values_per_element
     for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
         data = getattr(module, name)
         experts, outputs, inputs = (data.mT if module.is_transposed else data).shape
-        shapes[name] = experts, outputs, 2 * inputs if data.dtype == torch.int8 else inputs  # FP4 is two to a byte
+        shapes[name] = experts, outputs, per_element * inputs
     return shapes
 
 
 def read_experts(module: Any) -> Experts:
     """Raises `NotImplementedError` for experts that Turnout would not compute exactly."""
     gate = read_gate(module)
-    gate_up = _read_weight(module, "up_proj" if gate[0] == "up" else "gate_up_proj")
-    return Experts(gate_up, _read_weight(module, "down_proj"), activation=activation_of(gate), layout=gate[0])
+    read, adapter = _storage_of(module).read, children_of(module).get("adapter")
+    first = "up_proj" if gate[0] == "up" else "gate_up_proj"
+    gate_up, down = (
+        read(module, first, lora_of(adapter, first)),
+        read(module, "down_proj", lora_of(adapter, "down_proj")),
+    )
+    return Experts(gate_up, down, activation=activation_of(gate), layout=gate[0])
 
 
 def read_gate(module: Any) -> Gate:
     if module.__dict__.get("activation_scheme", "dynamic") != "dynamic":
         raise refusal(module, "it quantises activations with static scales")
-    unknown = [name for name in (*module._parameters, *module._buffers, *module._modules) if name not in _PARTS]
+    members = *parameters_of(module), *buffers_of(module), *children_of(module)
+    unknown = [name for name in members if name not in _PARTS]
     if unknown:
         raise refusal(module, f"it has {', '.join(unknown)}, which Turnout would leave out")
     gate = identify(module)
@@ -59,22 +68,66 @@ def refusal(module: Any, reason: str) -> NotImplementedError:
     )
 
 
-def _read_weight(module: Any, name: str) -> Weight:
-    data, lora = getattr(module, name), lora_of(module._modules.get("adapter"), name)
-    if data.dtype.itemsize > 1:
-        bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        return Weight(data.mT if module.is_transposed else data, bias=bias, lora=lora)
+def _read_dense(module: Any, name: str, lora: Lora | None) -> Weight:
+    data, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    return Weight(data.mT if module.is_transposed else data, bias=bias, lora=lora)
 
-    if "parametrizations" in module._modules:
-        raise refusal(module, "PEFT adds its update to the codes and ignores their scales, unlike turnout.nn.add_lora")
-    scale = getattr(module, f"{name}_scale_inv").detach()  # transformers leaves codes and scales requiring gradients
-    if data.dtype == torch.int8:
-        return Weight(data, "mxfp4", scale=scale.to(torch.float8_e8m0fnu), lora=lora)
-    if data.dtype != FP8:
-        raise refusal(module, f"its weights are {data.dtype}")
+
+def _read_fp8(module: Any, name: str, lora: Lora | None) -> Weight:
+    data, scale = _codes_and_scale(module, name)
     _, outputs, inputs = data.shape
     height = outputs // 2 if name == "gate_up_proj" else outputs
     block = module.block_size or (height, inputs)
     if name == "gate_up_proj" and height % block[0]:
         raise refusal(module, f"gate and up are joined at row {height}, inside a scale block of {block[0]} rows")
-    return Weight(data.detach(), "fp8_block", scale=scale.float(), block=block, lora=lora)
+    if scale.shape[1:] != (-(-outputs // block[0]), -(-inputs // block[1])):
+        raise refusal(module, f"{name}_scale_inv is {list(scale.shape)}, but weight_block_size is {module.block_size}")
+    return Weight(data, "fp8_block", scale=scale.float(), block=block, lora=lora)
+
+
+def _read_fp4(module: Any, name: str, lora: Lora | None) -> Weight:
+    data, scale = _codes_and_scale(module, name)
+    if scale.dtype != _E8M0:
+        exponents = scale.to(_E8M0)
+        is_exact = exponents.float() == scale.float()
+        if _can_read(is_exact) and not is_exact.all():
+            raise refusal(module, f"its FP4 weights have scales that are not powers of two, in {name}_scale_inv")
+        scale = exponents.view(torch.uint8).where(is_exact, 255)  # NaN, for a graph, which cannot raise
+    return Weight(data, "mxfp4", scale=scale, lora=lora)
+
+
+def _codes_and_scale(module: Any, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each scale comes in a floating-point dtype, with the value that multiplies."""
+    if "parametrizations" in children_of(module):
+        raise refusal(module, "PEFT adds its update to the codes and ignores their scales, unlike turnout.nn.add_lora")
+    # transformers leaves both requiring gradients, and in the dtypes that the checkpoint has.
+    data, scale = getattr(module, name).detach(), getattr(module, f"{name}_scale_inv").detach()
+    if data.itemsize > 1:
+        raise refusal(module, f"{name} is {data.dtype}: the model was cast, or the checkpoint has no codes for it")
+    if scale.dtype == torch.uint8:
+        return data, scale.view(_E8M0)
+    if not scale.is_floating_point():
+        raise refusal(module, f"{name}_scale_inv is {scale.dtype}")
+    return data, scale
+
+
+def _can_read(tensor: torch.Tensor) -> bool:
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+class _Storage(NamedTuple):
+    read: Callable[[Any, str, Lora | None], Weight]
+    values_per_element: int
+
+
+_DENSE, _FP8, _FP4 = _Storage(_read_dense, 1), _Storage(_read_fp8, 1), _Storage(_read_fp4, 2)
+
+
+def _storage_of(module: Any) -> _Storage:
+    if not isinstance(module, FP8Experts):
+        return _DENSE
+    # Which config holds `expert_dtype` differs between versions, but "fp4" always halves the width that it states.
+    first = module.gate_up_proj if module.has_gate else module.up_proj
+    return _FP4 if 2 * first.shape[2] == module.hidden_dim else _FP8

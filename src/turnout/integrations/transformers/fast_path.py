@@ -11,6 +11,7 @@ from ...device import Gpu, gpu_of
 from ...dispatch import autocast, checks, execute
 from ...dispatch.calls import LayerCall
 from ...dispatch.selection import backend
+from ...nn.members import buffers_of, children_of, parameters_of
 from ...routing import Routing
 from ...weights import Experts
 from .activation_probe import Gate, activation_of
@@ -23,8 +24,8 @@ def run_directly(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch
     """None if the call has to go the usual way."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or autocast.is_on():
         return None
-    held = module._parameters
-    if len(held) != 2 or module._buffers or module.has_bias or "adapter" in module._modules:
+    held = parameters_of(module)
+    if len(held) != 2 or buffers_of(module) or module.has_bias or "adapter" in children_of(module):
         return None
     tensors, device = (x, ids, weights, held.get("gate_up_proj"), held.get("down_proj")), x.device
     for tensor in tensors:

@@ -1,5 +1,6 @@
 """Loads gpt-oss's MXFP4 checkpoints, whose stock modules have no experts hook, and keeps them at 4 bits."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ...formats.mxfp4 import GROUP
 from ...nn import ExpertsModule
 from ...weights import Experts, Weight
 from .experts import read_experts
+from .preparing import prepare_experts
 
 
 class Chooser(Mxfp4HfQuantizer):
@@ -38,12 +40,15 @@ class Quantizer(HfQuantizer):
             raise NotImplementedError("Turnout does not quantise while loading: load, then call quantize_experts")
         if kwargs.get("use_kernels") or getattr(model.config, "distributed_config", None) is not None:
             raise NotImplementedError("Turnout's MXFP4 experts take neither use_kernels nor a distributed_config")
+        listed = self.quantization_config.modules_to_not_convert  # type: ignore[attr-defined]
         for name, module in found.items():
-            if should_convert_module(name, self.quantization_config.modules_to_not_convert):  # type: ignore[attr-defined]
+            if should_convert_module(name, listed):
                 dense = read_experts(module)
                 assert isinstance(dense.gate_up, Weight)
                 weights = _empty_like(dense.gate_up), _empty_like(dense.down)
-                experts = Experts(*weights, activation=dense.activation, layout=dense.layout)
+                # Stock's MXFP4 class takes the limit from the config, though its dense one in 5.17 does not.
+                activation = replace(dense.activation, limit=getattr(module.config, "swiglu_limit", 7.0))
+                experts = Experts(*weights, activation=activation, layout=dense.layout)
                 model.set_submodule(name, ExpertsModule(experts))
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
@@ -67,13 +72,6 @@ class Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-def prepare_experts(model: PreTrainedModel) -> None:
-    if model.dtype == torch.bfloat16:  # prepared weights take no other x
-        for module in model.modules():
-            if isinstance(module, ExpertsModule):
-                module.prepare()
 
 
 def _empty_like(dense: Weight) -> Weight:

@@ -1,0 +1,37 @@
+"""Prepares a model's experts, and takes that back for those that accelerate offloads."""
+
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from transformers.utils import is_accelerate_available
+
+from ...nn import ExpertsModule
+
+
+def prepare_experts(model: torch.nn.Module) -> None:
+    if is_accelerate_available():
+        _watch_offloading()
+    if model.dtype != torch.bfloat16:  # prepared weights take no other x
+        return
+    for module in model.modules():
+        if isinstance(module, ExpertsModule) and not any(each.is_meta for each in module.parameters()):
+            module.prepare()
+
+
+@cache
+def _watch_offloading() -> None:
+    """accelerate refills an offloaded module's parameters from its state dict, whose layout is never prepared."""
+    from accelerate.hooks import AlignDevicesHook
+
+    init_hook = AlignDevicesHook.init_hook
+
+    @wraps(init_hook)
+    def unprepare_first(hook: Any, module: torch.nn.Module) -> Any:
+        if hook.offload:
+            for each in module.modules() if hook.place_submodules else [module]:
+                if isinstance(each, ExpertsModule):
+                    each.unprepare()
+        return init_hook(hook, module)
+
+    AlignDevicesHook.init_hook = unprepare_first
