@@ -77,7 +77,7 @@ def compiling(calls: Callable[[], list[Call]]) -> Iterator[None]:
 
 def _compile(calls: Callable[[], list[Call]], index: int) -> None:
     if index < len(launches := _launches(calls)):
-        launches[index].compile()._init_handles()  # the launcher goes into the cache too
+        launches[index].load()  # the launcher goes into the cache too
 
 
 @cache

@@ -1,9 +1,12 @@
 """What the kernels need to know about a GPU."""
 
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+
+from .errors import check_choice
 
 
 class Gpu(NamedTuple):
@@ -13,6 +16,7 @@ class Gpu(NamedTuple):
     capability: int  # 90 for SM90
     multiprocessors: int
     shared_bytes: int  # the most that one block may ask for
+    pdl: bool = True  # whether a kernel may start before the one ahead of it ends, where the GPU can do that
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
@@ -23,4 +27,6 @@ def gpu_of(device: torch.device) -> Gpu | None:
 def _describe(index: int) -> Gpu:
     found: Any = torch.cuda.get_device_properties(index)
     capability = 10 * found.major + found.minor
-    return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    pdl = os.environ.get("TURNOUT_PDL") or "1"
+    check_choice("TURNOUT_PDL", pdl, ("0", "1"))
+    return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin, pdl == "1")

@@ -1,6 +1,7 @@
 """Argument checks. Every message names the argument, what was expected and what came."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -55,3 +56,14 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
         if not isinstance(wanted, str) and size != wanted:
             return False
     return True
+
+
+def plain(value: Any) -> Any:
+    """A NumPy float or a member of an enum as the built-in that it derives from, which is all that kernels take."""
+    if type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    return float(value) if isinstance(value, float) else value

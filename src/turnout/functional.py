@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
 
-from . import ops, training
+from . import ops, tracing, training
 from .device import Gpu, gpu_of
 from .dispatch import autocast, checks, execute
-from .dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
+from .dispatch.calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_dtype, without_idle_shared
+from .formats import strips
 from .routing import Gating, Router, Routing
 from .schedule import Plan
-from .weights import Experts, Placement, Weight, as_weight, has_lora
+from .weights import Experts, Placement, Weight, as_weight, has_lora, in_stored_order
 
 Result = TypeVar("Result")
 
@@ -68,7 +68,8 @@ def apply_experts(
         shared_scale: [T], each token's route weight for the shared expert; 1 unless given.
         out: where to write the result. It may not overlap an input.
         out_dtype: bf16, fp16 or fp32. By default that of `x`; for FP8 `x`, that of dense weights or else bf16.
-        precision: with FP8 weights, "fast" may round activations to FP8, and "high" does not.
+        precision: with FP8 weights, "fast" may round activations to FP8, and "high" does not. "fp8" is "fast"
+            that may round them beside MXFP4 weights too.
         batch_invariant: a token's output has the same bits whatever else is in the batch.
         status: an int32 tensor of one element turns on strict mode. An id that names no expert, here or elsewhere,
             sets it to 1 and makes that token NaN. It is never cleared, and the host does not wait for it.
@@ -98,6 +99,7 @@ def route(
         backend: as in `apply_experts`.
     """
     call = RouteCall(Gating(logits, router, choice_bias, expert_ids, expert_scale), backend)
+    tracing.refuse_jit_trace()
     checks.check_route(call)
     return _run(call, logits, execute.route, ops.route)
 
@@ -110,6 +112,7 @@ def plan(
     `num_experts` counts the experts held here, and `placement` says which they are.
     """
     call = PlanCall(expert_ids, num_experts, placement, backend)
+    tracing.refuse_jit_trace()
     checks.check_plan(call)
     return _run(call, expert_ids, execute.plan, ops.plan)
 
@@ -141,19 +144,30 @@ def grouped_mm(
             each expert's last row, like the `offs` of `torch._grouped_mm`. Rows past the last end give zeros.
         route_weights: [T, K] or [T * K], multiplies the rows of the result.
     """
+    tracing.refuse_jit_trace()
     options = out, out_dtype, precision, status, backend
     call = MatmulCall(x, x_scale, as_weight("weight", weight), routes, ends, route_weights, *options)
     if autocast.is_on():
         call = autocast.matmul(call)
     checks.check_matmul(call)
+    return run_matmul(call)
+
+
+def run_matmul(call: MatmulCall) -> torch.Tensor:
+    if strips.is_deinterleaved(call.weight.data):
+        stored = call._replace(weight=in_stored_order(call.weight), out=None, out_dtype=result_dtype(call))
+        result = strips.interleave(run_matmul(stored))
+        return result if call.out is None else call.out.copy_(result)
     directly = execute.grouped_mm if call.weight.lora is None else training.grouped_mm
-    return _run(call, call.x, directly, ops.grouped_mm, out, status)
+    return _run(call, call.x, directly, ops.grouped_mm, call.out, call.status)
 
 
 def run_layer(call: LayerCall) -> torch.Tensor:
+    tracing.refuse_jit_trace()
     if autocast.is_on():
         call = autocast.layer(call)
     checks.check_layer(call)
+    call = without_idle_shared(call)
     directly = training.layer if has_lora(call.experts) else execute.layer
     return _run(call, call.x, directly, ops.layer, call.out, call.status)
 
@@ -166,13 +180,13 @@ def _run(
     out: torch.Tensor | None = None,
     status: torch.Tensor | None = None,
 ) -> Result:
-    if torch.compiler.is_compiling() or type(first) is not torch.Tensor or first.is_meta:
-        return as_op(call)
-    if forward_ad._current_level >= 0:
+    tensors = inputs(call) + [written for written in (out, status) if written is not None]
+    is_traced = tracing.needs_op(tensors)
+    if is_traced and tracing.has_dual_level():
         checks.check_no_tangents(call)
-    if out is not None or status is not None:
+    if (out is not None or status is not None) and (not is_traced or tracing.have_addresses(tensors)):
         checks.check_overlap(call)
-    if torch.is_grad_enabled() and _in_autograd(call, out):
+    if is_traced or (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])):
         return as_op(call)
     # Going through the dispatcher would cost more host time than the launches do.
     if out is not None:
@@ -183,7 +197,3 @@ def _run(
         return directly(call, gpu)
     with torch.cuda.device(device):
         return directly(call, gpu)
-
-
-def _in_autograd(call: Call, out: torch.Tensor | None) -> bool:
-    return any([tensor.requires_grad for tensor in inputs(call)]) or (out is not None and out.requires_grad)

@@ -16,9 +16,12 @@ from .activations import Activation
 from .device import gpu_of
 from .dispatch import execute
 from .dispatch.calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer, result_dtype
+from .dispatch.stale import check_still_valid
+from .errors import plain
 from .routing import Gating, Router, Routing
 from .schedule import Plan
-from .weights import Experts, Lora, Placement, Weight
+from .tracing import needs_op
+from .weights import Experts, Lora, Placement, Weight, experts_in_stored_order
 
 # An exported solution bundles this package under another name, and may be loaded beside it.
 _NAMESPACE = "".join(character if character.isalnum() else "_" for character in __package__)
@@ -32,9 +35,12 @@ _CONSTANTS = {str(value): value for value in (None, False, True, torch.bfloat16,
 
 
 def layer(call: LayerCall) -> torch.Tensor:
+    if not _is_trained(call):
+        return _with_outputs(_layer_op, call)
     if isinstance(call.routing, Gating):
-        call = call._replace(routing=_without_choice_gradient(call.routing))
-    return _with_outputs(_keeping_op if _is_trained(call) and training.keeps(call) else _layer_op, call)
+        call = call._replace(routing=_with_choice_made(call.routing, call.backend))
+    call = call._replace(experts=experts_in_stored_order(call.experts))
+    return _with_outputs(_keeping_op if training.keeps(call) else _layer_op, call)
 
 
 def grouped_mm(call: MatmulCall) -> torch.Tensor:
@@ -42,19 +48,28 @@ def grouped_mm(call: MatmulCall) -> torch.Tensor:
 
 
 def route(call: RouteCall) -> Routing:
-    return Routing(*_apply(_route_op, call._replace(gating=_without_choice_gradient(call.gating))))
+    if _is_trained(call):
+        call = call._replace(gating=_with_choice_made(call.gating, call.backend))
+    return Routing(*_apply(_route_op, call))
 
 
 def plan(call: PlanCall) -> Plan:
     return Plan(*_apply(_plan_op, call))
 
 
-def _is_trained(call: LayerCall) -> bool:
+def _is_trained(call: LayerCall | RouteCall) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs(call)])
 
 
-def _without_choice_gradient(gating: Gating) -> Gating:
-    return gating if gating.choice_bias is None else gating._replace(choice_bias=gating.choice_bias.detach())
+def _with_choice_made(gating: Gating, backend: str | None) -> Gating:
+    """Load balancing may change the bias before the backward pass, so that is given the choice and not the bias."""
+    if gating.choice_bias is None:
+        return gating
+    ids = gating.expert_ids
+    if ids is None:
+        choice = Gating(gating.logits.detach(), gating.router, gating.choice_bias.detach())
+        ids = _apply(_route_op, RouteCall(choice, backend))[0]
+    return gating._replace(choice_bias=None, expert_ids=ids)
 
 
 def _with_outputs(op: Any, call: Any) -> torch.Tensor:
@@ -74,15 +89,9 @@ def _apply(op: _Op, call: Any) -> list[torch.Tensor]:
     leaves = _Leaves([], [], [], [])
     _flatten(call, leaves)
     scalars = leaves.ints, leaves.floats, " ".join(leaves.words)
-    if _is_traced(leaves.tensors):
+    if needs_op(leaves.tensors):
         return op.registered(leaves.tensors, *scalars)
     return _Eager.apply(op.run, call, scalars, *leaves.tensors)
-
-
-def _is_traced(tensors: list[torch.Tensor]) -> bool:
-    if torch.compiler.is_compiling() or tensors[0].is_meta or torch._C._len_torch_dispatch_stack():
-        return True
-    return any([type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors])
 
 
 class _Leaves(NamedTuple):
@@ -97,54 +106,56 @@ def _flatten(value: Any, leaves: _Leaves) -> None:
         leaves.words.append("tensor")
         leaves.tensors.append(value)
     elif value is None or isinstance(value, bool | str | torch.dtype):
-        leaves.words.append(str(value))
+        leaves.words.append(str(plain(value)))
     elif isinstance(value, int):
         leaves.words.append("int")
-        leaves.ints.append(value)
+        leaves.ints.append(plain(value))
     elif isinstance(value, float):
         leaves.words.append("float")
-        leaves.floats.append(value)
+        leaves.floats.append(plain(value))
     elif type(value) is tuple:
-        leaves.words.append("pair")
-        _flatten(value[0], leaves)
-        _flatten(value[1], leaves)
+        leaves.words.append(f"tuple{len(value)}")
+        for each in value:
+            _flatten(each, leaves)
     else:
-        # Prepared experts and tensor-parallel placements are subclasses, which mean nothing to a backend.
-        name = "Experts" if isinstance(value, Experts) else type(value).__name__
-        name = "Placement" if isinstance(value, Placement) else name
+        name = type(value).__name__
+        if name not in _RECORDS:  # a subclass means nothing to a backend
+            name = next(known for known, (kind, _) in _RECORDS.items() if isinstance(value, kind))
         leaves.words.append(name)
         for field in _RECORDS[name][1]:
             _flatten(getattr(value, field), leaves)
 
 
 def _unflatten(tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str) -> Any:
-    words = iter(nesting.split())
-    leaves: dict[str, Iterator[Any]] = {"tensor": iter(tensors), "int": iter(ints), "float": iter(floats)}
+    return _read(iter(nesting.split()), {"tensor": iter(tensors), "int": iter(ints), "float": iter(floats)})
 
-    def read() -> Any:
-        word = next(words)
-        if word in leaves:
-            return next(leaves[word])
-        if word == "pair":
-            return read(), read()
-        if word not in _RECORDS:
-            return _CONSTANTS.get(word, word)
-        kind, names = _RECORDS[word]
-        values = {name: read() for name in names}
-        if kind in _TUPLES:
-            return kind(**values)
-        record = object.__new__(kind)  # it was checked when it was first built
-        vars(record).update(values)
-        return record
 
-    return read()
+def _read(words: Iterator[str], leaves: dict[str, Iterator[Any]]) -> Any:
+    """Not a closure: one that called itself would keep the tensors alive until the collector runs."""
+    word = next(words)
+    if word in leaves:
+        return next(leaves[word])
+    if word.startswith("tuple"):
+        return tuple([_read(words, leaves) for _ in range(int(word.removeprefix("tuple")))])
+    if word not in _RECORDS:
+        return _CONSTANTS.get(word, word)
+    kind, names = _RECORDS[word]
+    values = {name: _read(words, leaves) for name in names}
+    if kind in _TUPLES:
+        return kind(**values)
+    record = object.__new__(kind)  # it was checked when it was first built
+    vars(record).update(values)
+    return record
 
 
 def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[Any], list[torch.Tensor]]) -> _Op:
     def on_leaves(
         tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str
     ) -> list[torch.Tensor]:
-        return _run_on(tensors[0], run, _unflatten(tensors, ints, floats, nesting))
+        call = _unflatten(tensors, ints, floats, nesting)
+        if isinstance(call, LayerCall | MatmulCall):
+            check_still_valid(call.experts if isinstance(call, LayerCall) else call.weight)
+        return _run_on(tensors[0], run, call)
 
     op = torch.library.custom_op(f"{_NAMESPACE}::{name}", on_leaves, mutates_args=())
     op.register_fake(lambda *leaves: fake(_unflatten(*leaves)))
@@ -232,7 +243,7 @@ def _backward(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
     saved, found, (ints, floats, nesting) = list(ctx.saved_tensors), {}, ctx.scalars
     if (of_result := upstream[ctx.result]) is not None:
         # The op has no derivative of its own, and says so if a second one is asked for.
-        run = _gradients_op if torch.is_grad_enabled() or _is_traced([of_result, *saved]) else _gradients
+        run = _gradients_op if torch.is_grad_enabled() or needs_op([of_result, *saved]) else _gradients
         results = run(saved[: ctx.count], ints, floats, nesting, ctx.wanted, of_result, saved[ctx.count :])
         found = dict(zip(ctx.wanted, results, strict=True))
     # An empty list passes for a list of tensors.

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from .activations import Activation
-from .formats import FORMATS
 from .routing import Router, Routing
 from .weights import Experts, Weight
 
@@ -82,7 +81,7 @@ def apply_experts(
         if local is not None:
             tokens, slots = torch.where(ids == expert)
             out.index_add_(0, tokens, _expert(x[tokens], weights[tokens, slots, None], experts, local))
-    if experts.shared is not None:
+    if experts.shared is not None and (experts.placement is None or experts.placement.adds_shared):
         out += _expert(x, 1.0 if shared_scale is None else shared_scale.double()[:, None], experts.shared, 0)
     return out
 
@@ -140,7 +139,8 @@ def _local_index(experts: Experts, expert: int) -> int | None:
 def _expert(x: torch.Tensor, weight: torch.Tensor | float, experts: Experts, index: int) -> torch.Tensor:
     if experts.weight_on == "input":
         x = x * weight
-    hidden = _activate(*_gate_and_up(x, experts, index), experts.activation)
+    own = None if experts.activation_table is None else experts.activation_table[index].tolist()
+    hidden = _activate(*_gate_and_up(x, experts, index), experts.activation, own)
     if experts.weight_on == "intermediate":
         hidden = hidden * weight
     out = _linear(hidden, experts.down, index)
@@ -160,27 +160,32 @@ def _gate_and_up(x: torch.Tensor, experts: Experts, index: int) -> tuple[torch.T
     return (first, second) if experts.layout == "gate_up" else (second, first)
 
 
-def _activate(gate: torch.Tensor, up: torch.Tensor | None, activation: Activation) -> torch.Tensor:
-    limit = activation.limit or torch.inf
+def _activate(
+    gate: torch.Tensor, up: torch.Tensor | None, activation: Activation, own: list[float] | None
+) -> torch.Tensor:
+    limit, alpha, beta = own or (activation.limit or torch.inf, activation.alpha or 1.0, activation.name == "gpt_oss")
     if activation.clamp == "before":
         gate = gate.clamp(max=limit)
-    if activation.name == "gelu_tanh":
-        gate = F.gelu(gate, approximate="tanh")
+    if activation.name == "gelu":  # PyTorch's own two forms cancel to zero far below it
+        gate = gate * torch.erfc(-gate / 2**0.5) / 2
+    elif activation.name == "gelu_tanh":
+        gate = gate * torch.sigmoid((8 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))
+    elif activation.name == "relu":
+        gate = gate.relu()
     elif activation.name == "relu2":
         gate = gate.relu().square()
     else:
         assert activation.name in ("silu", "gpt_oss"), "the oracle lacks this activation"
-        gate = gate * torch.sigmoid((activation.alpha or 1.0) * gate)
+        gate = gate * torch.sigmoid(alpha * gate)
     if activation.clamp == "after":
         gate = gate.clamp(max=limit)
     if up is None:
         return gate
-    return gate * (up.clamp(-limit, limit) + (activation.name == "gpt_oss"))
+    return gate * (up.clamp(-limit, limit) + beta)
 
 
 def _linear(x: torch.Tensor, weight: Weight, index: int) -> torch.Tensor:
-    scale = None if weight.scale is None else weight.scale[index, None]
-    matrix = FORMATS[weight.format].decode(weight.data[index, None], scale, weight.block, torch.float64)[0]
+    matrix = weight.decode(index, torch.float64)
     if (lora := weight.lora) is not None:
         matrix = matrix + lora.scale * lora.b[index].double() @ lora.a[index].double()
     return F.linear(x, matrix, None if weight.bias is None else weight.bias[index].double())

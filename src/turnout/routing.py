@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .errors import bad_value, check_choice, check_int, check_type
+from .errors import bad_value, check_choice, check_int, check_type, plain
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 MAX_EXPERTS = 1024
@@ -47,6 +47,8 @@ class Router:
         check_int("num_groups", self.num_groups, 1, MAX_EXPERTS)
         check_int("top_groups", self.top_groups, 1, self.num_groups)
         check_choice("group_score", self.group_score, ("top2", "max"))
+        for name in ("top_k", "score", "scale", "num_groups", "top_groups", "group_score"):
+            object.__setattr__(self, name, plain(getattr(self, name)))
 
 
 @dataclass(frozen=True)

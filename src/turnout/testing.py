@@ -1,14 +1,12 @@
 """Seeded random layers, and the comparison of a result with the oracle's, row by row."""
 
-import math
 from typing import Any
 
 import torch
 
 from .errors import bad_value, check_choice
-from .formats.fp8_block import FP8, LARGEST, check_block
-from .formats.mxfp4 import GROUP
-from .weights import Experts, Weight
+from .formats import DENSE, FORMATS, STORED, fp8_block
+from .weights import Experts, Weight, from_parts
 
 __all__ = [
     "assert_rows_close",
@@ -34,8 +32,10 @@ def random_fp8_rows(
     rows: int, columns: int, *, device: Device = "cpu", seed: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` and `x_scale` for values of about unit size. The scales differ, so that reading the wrong one shows."""
-    codes, scale = _fp8_blocks((1, rows, columns), (1, 128), 1.0, device, _generator(device, seed))
-    return codes[0], scale[0]
+    like = torch.empty((), device=device).expand(1, rows, columns)
+    parts = fp8_block.random(like, (1, 128), _generator(device, seed), size=1.0)
+    assert parts.scale is not None
+    return parts.data[0], parts.scale[0]
 
 
 def random_weight(
@@ -43,25 +43,19 @@ def random_weight(
     outputs: int,
     inputs: int,
     *,
-    format: str = "dense",
+    format: str = DENSE,
     dtype: torch.dtype = torch.bfloat16,
     bias: bool = False,
-    block: tuple[int, int] | None = None,
+    block: tuple[Any, Any] | None = None,
     device: Device = "cpu",
     seed: int = 0,
 ) -> Weight:
     """A weight that turns unit inputs into outputs of about unit size. `dtype` is that of dense values and the bias."""
-    check_choice("format", format, ("dense", "fp8_block", "mxfp4"))
-    generator, shape, size = _generator(device, seed), (experts, outputs, inputs), inputs**-0.5
-    scale = None
-    if format == "dense":
-        data = torch.empty(shape, dtype=dtype, device=device).normal_(0, size, generator=generator)
-    elif format == "fp8_block":
-        data, scale = _fp8_blocks(shape, check_block(block), size, device, generator)
-    else:
-        data, scale = _mxfp4_groups(shape, size, device, generator)
-    biases = torch.empty(shape[:2], dtype=dtype, device=device).normal_(0, 0.5, generator=generator) if bias else None
-    return Weight(data, format, scale=scale, bias=biases, block=block)
+    check_choice("format", format, STORED)
+    generator, like = _generator(device, seed), torch.empty((), dtype=dtype, device=device)
+    parts = STORED[format].random(like.expand(experts, outputs, inputs), block, generator)
+    biases = like.new_empty(experts, outputs).normal_(0, 0.5, generator=generator) if bias else None
+    return from_parts(parts, format, bias=biases)
 
 
 def random_experts(
@@ -69,10 +63,10 @@ def random_experts(
     hidden_size: int,
     intermediate_size: int,
     *,
-    format: str = "dense",
+    format: str = DENSE,
     dtype: torch.dtype = torch.bfloat16,
     bias: bool = False,
-    block: tuple[int, int] | None = None,
+    block: tuple[Any, Any] | None = None,
     layout: str = "gate_up",
     device: Device = "cpu",
     seed: int = 0,
@@ -105,7 +99,7 @@ def row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 def error_limit(weights: Experts | Weight, *, precision: str = "fast") -> float:
     """The most that a row may be off: 8% where activations may be rounded to FP8, and otherwise 1%."""
     if isinstance(weights, Weight):
-        return 0.08 if weights.format == "fp8_block" and precision == "fast" else 0.01
+        return 0.08 if precision in FORMATS[weights.format].FP8_PRECISIONS else 0.01
     return max(error_limit(part.down, precision=precision) for part in (weights, weights.shared) if part is not None)
 
 
@@ -120,27 +114,3 @@ def assert_rows_close(actual: torch.Tensor, expected: torch.Tensor, *, limit: fl
 
 def _generator(device: Device, seed: int) -> torch.Generator | None:
     return None if torch.device(device).type == "meta" else torch.Generator(device).manual_seed(seed)
-
-
-def _fp8_blocks(
-    shape: tuple[int, int, int], block: tuple[int, int], size: float, device: Device, generator: torch.Generator | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    experts, outputs, inputs = shape
-    spread = 64.0
-    codes = torch.empty(shape, dtype=FP8, device=device)
-    if not codes.is_meta:
-        for matrix in codes:
-            values = torch.empty(outputs, inputs, device=device).normal_(0, spread, generator=generator)
-            matrix.copy_(values.clamp_(-LARGEST, LARGEST))
-    scale = torch.empty(experts, -(-outputs // block[0]), -(-inputs // block[1]), device=device)
-    return codes, scale.uniform_(0.4 * size / spread, 1.5 * size / spread, generator=generator)
-
-
-def _mxfp4_groups(
-    shape: tuple[int, int, int], size: float, device: Device, generator: torch.Generator | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    experts, outputs, inputs = shape
-    middle = 127 + round(math.log2(size / 4))  # even codes and three scales in a row give a deviation of about 4
-    codes = torch.empty(experts, outputs, inputs // 2, dtype=torch.uint8, device=device)
-    scale = torch.empty(experts, outputs, inputs // GROUP, dtype=torch.uint8, device=device)
-    return codes.random_(generator=generator), scale.random_(middle - 1, middle + 2, generator=generator)

@@ -1,14 +1,16 @@
 """The experts' weights, and which experts they are."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from .activations import Activation
-from .errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
-from .formats import FORMATS, dense
+from .errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type, plain
+from .formats import DENSE, FORMATS, dense, strips
+from .formats.parts import Block, Parts, Shape
 from .routing import MAX_EXPERTS
 
 LAYOUTS = ("gate_up", "up_gate", "interleaved", "up")
@@ -39,6 +41,7 @@ class Lora:
             raise bad_value("a", "a rank of at least 1", list(self.a.shape))
         if not isinstance(self.scale, int | float) or not -math.inf < self.scale < math.inf:
             raise bad_value("scale", "a finite number", repr(self.scale))
+        object.__setattr__(self, "scale", plain(self.scale))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,26 +50,35 @@ class Weight:
 
     Args:
         data: the values or codes. Pass input-major storage as its `.mT` view.
-        format: "dense", "fp8_block" or "mxfp4".
-        scale: for FP8, fp32 [E, ceil(out / 128), ceil(in / 128)], which multiplies; for MXFP4, bytes [E, out, in / 32].
+        format: the name of a format. docs/formats.md says which of the next three each has, and in what shape.
+        scale: multiplies the codes of a block.
+        zero_point: is subtracted from them first.
+        global_scale: multiplies a whole output.
         bias: [E, out].
-        block: the outputs and inputs that share an FP8 scale; (128, 128) unless given.
+        block: the outputs and inputs that share a scale. None for either stands for all of them.
         lora: a side path that is added to the product. It is never merged into `data`.
     """
 
     data: torch.Tensor
-    format: str = "dense"
+    format: str = DENSE
     _: KW_ONLY
     scale: torch.Tensor | None = None
+    zero_point: torch.Tensor | None = None
+    global_scale: torch.Tensor | None = None
     bias: torch.Tensor | None = None
-    block: tuple[int, int] | None = None
+    block: Block | None = None
     lora: Lora | None = None
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
-        data, scale, block = FORMATS[self.format].wrap(self.data, self.scale, self.block)
+        format = FORMATS[self.format]
+        for name in ("scale", "zero_point", "global_scale"):
+            if name not in format.SUFFIXES and getattr(self, name) is not None:
+                raise bad_value(name, f"None for {self.format} weights", "a tensor")
+        data, scale, _, global_scale, block = format.wrap(self.parts)
         object.__setattr__(self, "data", data)
         object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "global_scale", global_scale)
         object.__setattr__(self, "block", block)
         experts, outputs, inputs = self.shape
         if 0 in (experts, outputs, inputs):
@@ -79,12 +91,56 @@ class Weight:
         if self.lora is not None:
             check_type("lora", self.lora, Lora)
             check_tensor("lora.a", self.lora.a, (experts, "rank", inputs), dense.DTYPES, data.device)
-            check_tensor("lora.b", self.lora.b, (experts, outputs, "rank"), dense.DTYPES)
+            check_tensor("lora.b", self.lora.b, (experts, outputs, self.lora.a.shape[1]), dense.DTYPES, data.device)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> Shape:
         """Experts, outputs and inputs, however they are stored."""
         return FORMATS[self.format].shape(self.data)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format != DENSE
+
+    @property
+    def parts(self) -> Parts:
+        """What the format stores: all but the bias and LoRA."""
+        return Parts(self.data, self.scale, self.zero_point, self.global_scale, self.block)
+
+    def with_parts(self, parts: Parts, **changes: Any) -> "Weight":
+        return replace(self, **parts._asdict(), **changes)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Every tensor that it holds, by name. Experts are the first axis of each."""
+        found = {"data": self.data}
+        if self.scale is not None:  # spelt out, as this runs on every call
+            found["scale"] = self.scale
+        if self.zero_point is not None:
+            found["zero_point"] = self.zero_point
+        if self.global_scale is not None:
+            found["global_scale"] = self.global_scale
+        if self.bias is not None:
+            found["bias"] = self.bias
+        if self.lora is not None:
+            found["lora.a"], found["lora.b"] = self.lora.a, self.lora.b
+        return found
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Weight":
+        """The weight with `function` applied to each of its tensors, in the order of `tensors`."""
+        parts, bias = self.parts.map(function), None if self.bias is None else function(self.bias)
+        lora = self.lora and Lora(function(self.lora.a), function(self.lora.b), self.lora.scale)
+        return self.with_parts(parts, bias=bias, lora=lora)
+
+    def decode(self, expert: int, dtype: torch.dtype) -> torch.Tensor:
+        """One expert's values [out, in], rounded once to `dtype`, without the bias and LoRA."""
+        parts, format = self.parts.map(lambda tensor: tensor[expert, None]), FORMATS[self.format]
+        if not strips.is_deinterleaved(self.data):
+            return format.decode(parts, dtype)[0]
+        return strips.interleave(format.decode(parts._replace(data=parts.data.flatten(1, 2)), dtype))[0]
+
+
+def from_parts(parts: Parts, format: str, **additions: Any) -> Weight:
+    return Weight(format=format, **parts._asdict(), **additions)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -92,11 +148,16 @@ class Placement:
     """Which of the router's `total` experts are held here: a run from `offset` on, or those that `map` names.
 
     `map` is an integer tensor [total] with each expert's local index, or -1 where it is held elsewhere.
+
+    `parallel.shard` also sets the last two. `channels` is the first intermediate channel held, one past the last, and
+    how many the layer has. `adds_shared` is false on all shares but one, so that their results add up to the layer's.
     """
 
     total: int | None = None
     offset: int = 0
     map: torch.Tensor | None = None
+    channels: tuple[int, int, int] | None = None
+    adds_shared: bool = True
 
     def __post_init__(self) -> None:
         if self.map is not None:
@@ -105,6 +166,7 @@ class Placement:
             object.__setattr__(self, "total", len(self.map))
         check_int("total", self.total, 1, MAX_EXPERTS)
         check_int("offset", self.offset, 0)
+        check_type("adds_shared", self.adds_shared, bool)
 
 
 class Rows(NamedTuple):
@@ -130,6 +192,8 @@ class Experts:
         shared: one more expert (E = 1, in any format and size) that every token passes through.
         rounding: "deepseek_v4" rounds where that model's own code does, which weights the intermediate, and
             adds the experts in ascending id.
+        activation_table: fp32 [E, 3], each expert's own limit, alpha and beta for the "gpt_oss" activation, which is
+            `gate * sigmoid(alpha * gate) * (up + beta)`. Kernels read it on the device. For inference only.
     """
 
     gate_up: Weight | tuple[Weight, Weight]
@@ -140,6 +204,7 @@ class Experts:
     placement: Placement | None
     shared: "Experts | None"
     rounding: str | None
+    activation_table: torch.Tensor | None
 
     def __init__(
         self,
@@ -152,6 +217,7 @@ class Experts:
         placement: Placement | None = None,
         shared: "Experts | None" = None,
         rounding: str | None = None,
+        activation_table: torch.Tensor | None = None,
     ) -> None:
         if isinstance(gate_up, tuple | list):
             if len(gate_up) != 2:
@@ -170,6 +236,7 @@ class Experts:
             ("placement", placement),
             ("shared", shared),
             ("rounding", rounding),
+            ("activation_table", activation_table),
         ):
             object.__setattr__(self, name, value)
         self._check_options()
@@ -195,6 +262,25 @@ class Experts:
     def intermediate_size(self) -> int:
         return self.down.shape[2]
 
+    def tensors(self) -> list[torch.Tensor]:
+        """Every tensor that they hold, the shared expert's too."""
+        found = [] if self.shared is None else self.shared.tensors()
+        for weight in projections(self):
+            found += weight.tensors().values()
+        if self.activation_table is not None:
+            found.append(self.activation_table)
+        if self.placement is not None and self.placement.map is not None:
+            found.append(self.placement.map)
+        return found
+
+    def map(self, function: Callable[[Weight], Weight]) -> "Experts":
+        """The experts with `function` applied to each weight, the shared expert's too; themselves if none changes."""
+        before = projections(self)
+        after, shared = [function(weight) for weight in before], self.shared and self.shared.map(function)
+        if shared is self.shared and all([new is old for new, old in zip(after, before, strict=True)]):
+            return self
+        return with_projections(self, after, shared=shared)
+
     def _check_options(self) -> None:
         check_choice("layout", self.layout, ("gate_up",) if isinstance(self.gate_up, tuple) else LAYOUTS)
         check_choice("weight_on", self.weight_on, ("output", "intermediate", "input"))
@@ -203,6 +289,11 @@ class Experts:
             raise bad_value("weight_on", "'intermediate' with rounding='deepseek_v4'", repr(self.weight_on))
         if self.layout == "up" and (self.activation.name == "gpt_oss" or self.activation.limit is not None):
             raise bad_value("activation", "one that needs no gate, with layout='up'", self.activation)
+        if (table := self.activation_table) is not None:
+            check_choice("activation (with an activation_table)", self.activation.name, ("gpt_oss",))
+            check_tensor("activation_table", table, (self.num_experts, 3), (torch.float32,), self.down.data.device)
+            if not table.is_contiguous():
+                raise bad_value("activation_table", "a contiguous tensor", f"strides {table.stride()}")
 
     def _check_weights(self) -> None:
         down = self.down
@@ -220,6 +311,8 @@ class Experts:
                 raise bad_value("gate_up", expected, list(weight.shape))
             if weight.data.device != down.data.device:
                 raise bad_value("gate_up", f"device {down.data.device}, as down has", weight.data.device)
+            if strips.is_deinterleaved(weight.data):
+                check_choice("layout (for weights that were prepared interleaved)", self.layout, ("interleaved",))
         if weights[0].block != weights[-1].block:
             raise bad_value("gate_up", "one block size", f"{weights[0].block} and {weights[-1].block}")
 
@@ -262,6 +355,28 @@ def projections(experts: Experts) -> tuple[Weight, ...]:
     return (*gate_up, experts.down) if isinstance(gate_up, tuple) else (gate_up, experts.down)
 
 
+def with_projections(experts: Experts, weights: Sequence[Weight], **changes: Any) -> Experts:
+    gate_up = (weights[0], weights[1]) if len(weights) == 3 else weights[0]
+    return replace(experts, gate_up=gate_up, down=weights[-1], **changes)
+
+
+def in_stored_order(weight: Weight) -> Weight:
+    """A deinterleaved weight with its even rows first. The bias and LoRA follow as copies, which autograd sees."""
+    if not strips.is_deinterleaved(weight.data):
+        return weight
+    bias = None if weight.bias is None else strips.deinterleave(weight.bias)
+    lora = weight.lora and Lora(weight.lora.a, strips.deinterleave(weight.lora.b), weight.lora.scale)
+    return replace(weight, data=weight.data.flatten(1, 2), bias=bias, lora=lora)
+
+
+def experts_in_stored_order(experts: Experts) -> Experts:
+    """The same layer, for steps that take gate and up as one product."""
+    shared, gate_up = experts.shared and experts_in_stored_order(experts.shared), experts.gate_up
+    if isinstance(gate_up, Weight) and strips.is_deinterleaved(gate_up.data):
+        return replace(experts, gate_up=in_stored_order(gate_up), layout="gate_up", shared=shared)
+    return experts if shared is experts.shared else replace(experts, shared=shared)
+
+
 def has_lora(experts: Experts) -> bool:
     for weight in projections(experts):
         if weight.lora is not None:
@@ -276,7 +391,15 @@ def gate_and_up(experts: Experts) -> tuple[Rows | None, Rows]:
         return Rows(weight[0]), Rows(weight[1])
     if experts.layout == "up":
         return None, Rows(weight)
+    if strips.is_deinterleaved(weight.data):
+        return Rows(_alternate_rows(weight, 0)), Rows(_alternate_rows(weight, 1))
     if experts.layout == "interleaved":
         return Rows(weight, 0, 2), Rows(weight, 1, 2)
     first, second = Rows(weight), Rows(weight, experts.intermediate_size)
     return (first, second) if experts.layout == "gate_up" else (second, first)
+
+
+def _alternate_rows(weight: Weight, first: int) -> Weight:
+    bias = None if weight.bias is None else weight.bias[:, first::2]
+    lora = weight.lora and replace(weight.lora, b=weight.lora.b[:, first::2])
+    return weight.with_parts(strips.half_of(weight.parts, first), bias=bias, lora=lora)

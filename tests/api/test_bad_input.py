@@ -67,7 +67,7 @@ def layer():
             {"out_dtype": FP8},
             "out_dtype: expected one of torch.bfloat16, torch.float16, torch.float32, got torch.float8",
         ),
-        ({"precision": "exact"}, "precision: expected one of 'fast', 'high', got 'exact'"),
+        ({"precision": "exact"}, "precision: expected one of 'fast', 'high', 'fp8', got 'exact'"),
         ({"batch_invariant": 1}, "batch_invariant: expected a bool, got int"),
         ({"status": zeros(2, dtype=INT32)}, "status: expected shape [1], got [2]"),
         ({"status": zeros(1)}, "status: expected dtype torch.int32, got torch.float32"),

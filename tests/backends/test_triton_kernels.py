@@ -20,7 +20,7 @@ from turnout.backends.triton.decode import decode_fp8, decode_mxfp4
 from turnout.backends.triton.dequantize import dequantize_mxfp4
 from turnout.device import Gpu, gpu_of
 from turnout.formats.fp8_block import FP8
-from turnout.formats.mxfp4 import MAGNITUDES
+from turnout.formats.nibbles import E2M1
 from turnout.schedule import Plan
 
 BF16 = torch.bfloat16
@@ -35,7 +35,7 @@ def assert_same_bits(actual, expected):
 
 def every_mxfp4_value(dtype):
     """[scale, byte, nibble]."""
-    codes = torch.tensor([sign * magnitude for sign in (1, -1) for magnitude in MAGNITUDES], dtype=torch.float64)
+    codes = torch.tensor([sign * magnitude for sign in (1, -1) for magnitude in E2M1], dtype=torch.float64)
     pairs = torch.stack((codes.repeat(16), codes.repeat_interleave(16)), 1)
     factors = torch.tensor([2.0 ** (scale - 127) for scale in range(255)] + [math.nan], dtype=torch.float64)
     return (factors[:, None, None] * pairs).to(dtype)

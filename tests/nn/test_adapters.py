@@ -59,7 +59,7 @@ def test_an_adapter_over_prepared_mxfp4_has_the_checkpoints_row_order(tmp_path, 
     base = copy.deepcopy(ours).float()
     quantize_experts(ours, "mxfp4")
     ours.float()
-    assert ours.model.layers[0].mlp.experts.as_experts().layout == "gate_up"
+    assert ours.model.layers[0].mlp.experts.as_experts().down.format == "mxfp4_packed"
     add_lora(ours, 2)
     disturb(ours)
     save_lora(ours, tmp_path)

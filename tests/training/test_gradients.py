@@ -256,7 +256,7 @@ def test_quantised_tensors_have_no_gradient(which):
     weight = testing.random_weight(2, 32, 32, format="fp8_block")
     getattr(weight, which).requires_grad_()
     out = turnout.grouped_mm(testing.random_rows(2, 32), weight, torch.tensor([[0], [1]]))
-    with pytest.raises(NotImplementedError, match="FP8 codes and their scales have none"):
+    with pytest.raises(NotImplementedError, match="codes and their scales have none"):
         out.sum().backward()
 
 
@@ -303,7 +303,7 @@ def test_bad_lora():
         ("a: expected a rank of at least 1", lambda: Lora(a[:, :0], b[..., :0])),
         ("scale: expected a finite number", lambda: Lora(a, b, float("nan"))),
         (r"lora.a: expected shape \[3, rank, 16\]", lambda: Weight(data, lora=Lora(a[..., :4], b))),
-        (r"lora.b: expected shape \[3, 8, rank\]", lambda: Weight(data, lora=Lora(a, b[:, :4]))),
+        (r"lora.b: expected shape \[3, 8, 2\]", lambda: Weight(data, lora=Lora(a, b[:, :4]))),
         ("lora: expected a Lora", lambda: Weight(data, lora=(a, b))),
     ):
         with pytest.raises((TypeError, ValueError), match=message):

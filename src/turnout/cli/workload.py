@@ -51,7 +51,7 @@ class Workload(NamedTuple):
             token_ids = torch.randint(len(table), (tokens,), generator=torch.Generator().manual_seed(seed)).to(x.device)
         batch = moe_arguments(self.layer, x, token_ids)
         if self.fp8_input:
-            codes, scale = fp8_block.encode(x[None].float(), (1, fp8_block.BLOCK[1]))
+            codes, scale, *_ = fp8_block.encode(x[None].float(), (1, fp8_block.BLOCK[1]))
             batch |= {"x": codes[0], "x_scale": scale[0]}
         return batch
 

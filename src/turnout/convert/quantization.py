@@ -2,37 +2,46 @@
 
 import torch
 
-from ..errors import check_choice, check_type
-from ..formats import FORMATS, dense, fp8_block, mxfp4
-from ..weights import Weight, as_weight
-
-_ENCODERS = {"fp8_block": fp8_block.encode, "mxfp4": mxfp4.encode}
+from ..dispatch.selection import backend
+from ..errors import bad_value, check_choice, check_type
+from ..formats import QUANTIZED, STORED, dense
+from ..formats.parts import Parts, by_expert
+from ..tracing import needs_op
+from ..weights import Weight, as_weight, from_parts
 
 
 @torch.no_grad()
-def quantize(tensor: torch.Tensor | Weight, format: str, *, block: tuple[int, int] | None = None) -> Weight:
+def quantize(
+    tensor: torch.Tensor | Weight,
+    format: str,
+    *,
+    block: tuple[int | None, int | None] | None = None,
+    zero_point: bool = False,
+) -> Weight:
     """Rounds [E, out, in] to the nearest values of `format`, with scales that clip nothing.
 
     Args:
-        tensor: the values, or a `Weight` in any format, whose bias is kept.
-        format: "fp8_block", "mxfp4", or "dense" for what `dequantize` gives.
-        block: the outputs and inputs that share an FP8 scale; (128, 128) unless given.
+        tensor: the values, or a `Weight` in any format, whose bias and LoRA are kept.
+        format: the name of a format. The dense one holds what `dequantize` gives.
+        block: the outputs and inputs that share a scale, where the format has a choice. None stands for a whole axis.
+        zero_point: give each block one, where the format can have them.
     """
     source = as_weight("tensor", tensor)
-    check_choice("format", format, ("dense", *_ENCODERS))
-    if format == "dense":
-        return Weight(dequantize(source), bias=source.bias, block=block, lora=source.lora)
-    if format == "mxfp4":
-        check_choice("block (for MXFP4)", block, (None,))
+    check_choice("format", format, STORED)
+    check_type("zero_point", zero_point, bool)
+    target = STORED[format]
+    if zero_point and "zero_point" not in target.SUFFIXES:
+        raise bad_value("zero_point", f"False for {format} weights", True)
+    if format not in QUANTIZED:
+        return Weight(dequantize(source), bias=source.bias, block=block, lora=source.lora)  # type: ignore[arg-type]
 
-    experts = source.shape[0]
-    parts: list[torch.Tensor] = []
-    for expert in range(experts):
-        encoded = _ENCODERS[format](_decode(source, expert, torch.float32), block)
-        parts = parts or [part.new_empty(experts, *part.shape[1:]) for part in encoded]
-        for whole, part in zip(parts, encoded, strict=True):
-            whole[expert] = part[0]
-    return Weight(parts[0], format, scale=parts[1], bias=source.bias, block=block, lora=source.lora)
+    def convert(parts: Parts) -> Parts:
+        values = parts.data
+        if source.is_quantized:
+            values = dequantize(from_parts(parts, source.format), dtype=torch.float32)
+        return target.encode(values, block, zero_point)  # type: ignore[arg-type]
+
+    return source.with_parts(by_expert(convert, source.parts), format=format)
 
 
 def dequantize(weight: Weight, *, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -43,22 +52,13 @@ def dequantize(weight: Weight, *, dtype: torch.dtype | None = None) -> torch.Ten
     check_type("weight", weight, Weight)
     check_choice("dtype", dtype, (None, *dense.DTYPES, torch.float64))
     data = weight.data
-    if weight.format == "dense":
+    if not weight.is_quantized:
         return data.to(dtype or data.dtype)
-    dtype = dtype or torch.bfloat16
-    if weight.format == "mxfp4" and data.is_cuda and dtype != torch.float64 and not torch.compiler.is_compiling():
-        from ..backends.triton.dequantize import dequantize_mxfp4
-
-        assert weight.scale is not None
+    values = torch.empty(weight.shape, dtype=dtype or torch.bfloat16, device=data.device)
+    if data.is_cuda and not needs_op(list(weight.tensors().values())):
         with torch.cuda.device(data.device):
-            return dequantize_mxfp4(data, weight.scale, dtype)
-
-    values = torch.empty(weight.shape, dtype=dtype, device=data.device)
+            if backend("triton").dequantize(weight, values):
+                return values
     for expert in range(len(values)):
-        values[expert] = _decode(weight, expert, dtype)[0]
+        values[expert] = weight.decode(expert, values.dtype)
     return values
-
-
-def _decode(weight: Weight, expert: int, dtype: torch.dtype) -> torch.Tensor:
-    scale = None if weight.scale is None else weight.scale[expert, None]
-    return FORMATS[weight.format].decode(weight.data[expert, None], scale, weight.block, dtype)

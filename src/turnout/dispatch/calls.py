@@ -1,5 +1,6 @@
 """The arguments of each public operation as one value, which can be checked, run, traced or resized."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from ..formats.fp8_block import FP8
 from ..routing import Gating, Routing
 from ..schedule import Plan
-from ..weights import Experts, Placement, Weight, projections
+from ..weights import Experts, Placement, Weight
 
 
 class LayerCall(NamedTuple):
@@ -54,6 +55,14 @@ class PlanCall(NamedTuple):
 Call = LayerCall | MatmulCall | RouteCall | PlanCall
 
 
+def without_idle_shared(call: LayerCall) -> LayerCall:
+    """Every share of a layer holds the shared expert, and only one adds it."""
+    experts = call.experts
+    if experts.shared is None or experts.placement is None or experts.placement.adds_shared:
+        return call
+    return call._replace(experts=replace(experts, shared=None), shared_scale=None)
+
+
 def result_shape(call: LayerCall | MatmulCall) -> tuple[int, ...]:
     if isinstance(call, LayerCall):
         return call.x.shape
@@ -72,7 +81,7 @@ def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
     if call.x.dtype != FP8:
         return call.x.dtype
     weight = call.experts.down if isinstance(call, LayerCall) else call.weight
-    return weight.data.dtype if weight.format == "dense" else torch.bfloat16
+    return torch.bfloat16 if weight.is_quantized else weight.data.dtype
 
 
 def result_buffer(call: LayerCall | MatmulCall) -> torch.Tensor:
@@ -85,12 +94,10 @@ def inputs(call: Call) -> list[torch.Tensor]:
     """Every tensor that the call reads."""
     found: list[torch.Tensor | None]
     if isinstance(call, LayerCall):
-        found = [call.x, call.x_scale, call.shared_scale, *_of_routing(call.routing), *_of_experts(call.experts)]
+        found = [call.x, call.x_scale, call.shared_scale, *_of_routing(call.routing), *call.experts.tensors()]
     elif isinstance(call, MatmulCall):
-        weight, plan = call.weight, call.routes
-        found = [call.x, call.x_scale, weight.data, weight.scale, weight.bias, call.ends, call.route_weights]
-        if weight.lora is not None:
-            found += weight.lora.a, weight.lora.b
+        plan = call.routes
+        found = [call.x, call.x_scale, *call.weight.tensors().values(), call.ends, call.route_weights]
         found += (plan.offsets, plan.routes, plan.rows) if isinstance(plan, Plan) else (plan,)
     elif isinstance(call, RouteCall):
         found = [*_of_routing(call.gating)]
@@ -103,12 +110,3 @@ def _of_routing(routing: Routing | Gating) -> tuple[torch.Tensor | None, ...]:
     if isinstance(routing, Routing):
         return routing.expert_ids, routing.weights
     return routing.logits, routing.choice_bias, routing.expert_ids, routing.expert_scale
-
-
-def _of_experts(experts: Experts) -> list[torch.Tensor | None]:
-    found = [] if experts.shared is None else _of_experts(experts.shared)
-    for weight in projections(experts):
-        found += weight.data, weight.scale, weight.bias
-        if weight.lora is not None:
-            found += weight.lora.a, weight.lora.b
-    return found if experts.placement is None else [*found, experts.placement.map]

@@ -11,9 +11,11 @@ from ..schedule import Plan
 from ..strides import last_offset
 from ..weights import Experts, Weight, check_placement, has_lora
 from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_shape
+from .stale import check_still_valid
 
 INPUTS = (*FLOATS, FP8)
 IDS = (torch.int32, torch.int64, torch.uint32)
+PRECISIONS = ("fast", "high", "fp8")
 BACKENDS = (None, "hopper", "triton", "torch")
 MAX_ROUTES = 2**30  # routes are numbered in int32, and padding them to whole tiles must not wrap
 MAX_VALUES = 2**37  # of a row for each route: grids, tiles and blocks of 128 values are numbered in int32 too
@@ -22,6 +24,7 @@ MAX_VALUES = 2**37  # of a row for each route: grids, tiles and blocks of 128 va
 def check_layer(call: LayerCall) -> None:
     experts, routing = call.experts, call.routing
     check_type("experts", experts, Experts)
+    check_still_valid(experts)
     _, hidden, intermediate = experts.down.shape
     device = _check_input(call, experts.down, hidden)
     tokens = call.x.shape[0]
@@ -46,10 +49,13 @@ def check_layer(call: LayerCall) -> None:
             _check_value_count(tokens, experts.shared.intermediate_size)
     if (call.batch_invariant or call.max_scratch_bytes is not None) and has_lora(experts):
         raise NotImplementedError("batch_invariant and max_scratch_bytes are not built for experts with LoRA")
+    if experts.activation_table is not None and has_lora(experts):
+        raise NotImplementedError("activation_table is not built for experts with LoRA")
     _check_options(call, device)
 
 
 def check_matmul(call: MatmulCall) -> None:
+    check_still_valid(call.weight)
     experts, outputs, width = call.weight.shape
     if experts > MAX_EXPERTS:
         raise bad_value("weight", f"at most {MAX_EXPERTS} experts", experts)
@@ -152,12 +158,12 @@ def _check_input(call: LayerCall | MatmulCall, weight: Weight, width: int) -> to
 
 
 def _check_input_dtype(x: torch.Tensor, weight: Weight, whose: str) -> None:
-    if weight.format == "dense" and x.dtype != weight.data.dtype and x.dtype != FP8:
+    if not weight.is_quantized and x.dtype != weight.data.dtype and x.dtype != FP8:
         raise bad_type("x", f"dtype {weight.data.dtype}, as the {whose}weights have", x.dtype)
 
 
 def _check_options(call: LayerCall | MatmulCall, device: torch.device) -> None:
-    check_choice("precision", call.precision, ("fast", "high"))
+    check_choice("precision", call.precision, PRECISIONS)
     check_choice("backend", call.backend, BACKENDS)
     if call.out_dtype is not None:
         check_choice("out_dtype", call.out_dtype, FLOATS)

@@ -2,18 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import functional
 from ..dispatch import autocast, checks
-from ..dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs
+from ..dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, without_idle_shared
 from ..errors import bad_value
 from ..routing import Gating, Routing
 from ..schedule import Plan
 from ..strides import last_offset
-from ..weights import as_weight
+from ..weights import as_weight, in_stored_order
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Any, Callable[[Any], None]]] = {
     functional.moe: (LayerCall, checks.check_layer),
@@ -43,7 +44,9 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     check(call)
     if not inputs(call)[0].is_meta and isinstance(call, LayerCall | MatmulCall):
         checks.check_overlap(call)
-    return call
+    if isinstance(call, MatmulCall):
+        return call._replace(weight=in_stored_order(call.weight))
+    return without_idle_shared(call) if isinstance(call, LayerCall) else call
 
 
 def token_count(call: Call) -> int:
@@ -59,20 +62,22 @@ def token_count(call: Call) -> int:
 def resized(call: Any, tokens: int) -> Any:
     """The call for another token count. What grows with it becomes meta tensors, laid out as the originals are."""
     before = max(token_count(call), 1)
-
-    def resize(value: Any) -> Any:
-        if isinstance(value, Gating):
-            return value._replace(logits=resize(value.logits), expert_ids=resize(value.expert_ids))
-        if isinstance(value, Routing):
-            return Routing(resize(value.expert_ids), resize(value.weights))
-        if isinstance(value, Plan):
-            return Plan(value.offsets, resize(value.routes), resize(value.rows))
-        return None if value is None else _meta_rows(value, tokens * max(len(value) // before, 1))
-
+    resize = partial(_resize, tokens=tokens, before=before)
     grows = ("x", "x_scale", "routing", "shared_scale", "out", "routes", "route_weights", "gating", "expert_ids")
     if isinstance(call, MatmulCall) and call.ends is not None:  # LoRA compares them with the rows' numbers
         call = call._replace(ends=_meta_rows(call.ends, len(call.ends)))
     return call._replace(**{name: resize(getattr(call, name)) for name in grows if name in call._fields})
+
+
+def _resize(value: Any, tokens: int, before: int) -> Any:
+    resize = partial(_resize, tokens=tokens, before=before)
+    if isinstance(value, Gating):
+        return value._replace(logits=resize(value.logits), expert_ids=resize(value.expert_ids))
+    if isinstance(value, Routing):
+        return Routing(resize(value.expert_ids), resize(value.weights))
+    if isinstance(value, Plan):
+        return Plan(value.offsets, resize(value.routes), resize(value.rows))
+    return None if value is None else _meta_rows(value, tokens * max(len(value) // before, 1))
 
 
 def _meta_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:

@@ -49,22 +49,23 @@ def distinct_launches(call: Call, gpu: Gpu, max_tokens: int) -> list[Launch]:
         distinct.update(found)
         return tuple(found)
 
-    def search(low: int, high: int) -> None:
-        if variants(low) != variants(high) and high - low > 1:
-            middle = (low + high) // 2
-            search(low, middle)
-            search(middle, high)
-
     grid = [1]
     while grid[-1] < max_tokens:
         step = 1 if grid[-1] < _EVERY_COUNT_UP_TO else grid[-1] // 8
         grid.append(min(grid[-1] + step, max_tokens))
     for low, high in pairwise([1, *grid]):
-        search(low, high)
+        _bisect(variants, low, high)
         # A stride of token-minor input is the token count, so its alignment can tell variants apart too.
         variants(max(high - high % _ALIGNMENT, 1))
         variants(min(low | 1, max_tokens))
     return list(distinct.values())
+
+
+def _bisect(variants: Callable[[int], object], low: int, high: int) -> None:
+    if variants(low) != variants(high) and high - low > 1:
+        middle = (low + high) // 2
+        _bisect(variants, low, middle)
+        _bisect(variants, middle, high)
 
 
 def signature(launch: Launch, gpu: Gpu) -> Hashable:

@@ -43,5 +43,5 @@ def warmup(operation: Callable[..., Any], /, *args: Any, max_tokens: int, progre
     with torch.cuda.device(device), torch.no_grad():
         launches = distinct_launches(call, gpu, max_tokens)
         for launch in track(launches, "Compiling kernels", console=Console(stderr=True), disable=not progress):
-            launch.compile()._init_handles()  # builds the launcher and loads the code, as the first launch would
+            launch.load()
     return len(launches)

@@ -2,28 +2,45 @@
 
 import torch
 
-from ..errors import bad_value, check_tensor
+from ..errors import check_tensor
+from .parts import Block, Parts, Shape, check_no_block
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+SUFFIXES = {"data": ""}
+FP8_PRECISIONS: tuple[str, ...] = ()
 
 
-def wrap(
-    data: torch.Tensor, scale: torch.Tensor | None, block: tuple[int, int] | None
-) -> tuple[torch.Tensor, None, None]:
-    check_tensor("data", data, ("E", "out", "in"), DTYPES)
-    if scale is not None:
-        raise bad_value("scale", "None for dense weights", "a tensor")
-    if block is not None:
-        raise bad_value("block", "None for dense weights", block)
-    return data, None, None
+def wrap(parts: Parts) -> Parts:
+    check_tensor("data", parts.data, ("E", "out", "in"), DTYPES)
+    check_no_block(parts.block, "dense")
+    return parts
 
 
-def shape(data: torch.Tensor) -> tuple[int, int, int]:
+def shape(data: torch.Tensor) -> Shape:
     experts, outputs, inputs = data.shape
     return experts, outputs, inputs
 
 
-def decode(
-    data: torch.Tensor, scale: torch.Tensor | None, block: tuple[int, int] | None, dtype: torch.dtype
-) -> torch.Tensor:
-    return data.to(dtype)
+def decode(parts: Parts, dtype: torch.dtype) -> torch.Tensor:
+    return parts.data.to(dtype)
+
+
+def encode(values: torch.Tensor, block: Block | None, zero_point: bool) -> Parts:
+    return Parts(values, block=block)
+
+
+def random(values: torch.Tensor, block: Block | None, generator: torch.Generator | None) -> Parts:
+    data = values.new_empty(values.shape).normal_(0, values.shape[2] ** -0.5, generator=generator)
+    return Parts(data, block=block)
+
+
+def as_saved(parts: Parts) -> Parts:
+    return parts
+
+
+def cut(parts: Parts, axis: int, span: slice, edge: int) -> Parts:
+    return Parts(parts.data[(slice(None),) * axis + (span,)])
+
+
+def cut_steps(parts: Parts, axis: int) -> tuple[int, ...]:
+    return 16, 1

@@ -1,6 +1,6 @@
 """An `Experts` as a module: its tensors are parameters, named and saved as checkpoints have them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,19 +9,13 @@ import torch
 from ..convert.prepare import pack, prepare, unprepare
 from ..convert.quantization import quantize
 from ..errors import bad_value, check_choice, check_type
-from ..formats.mxfp4 import GROUP
+from ..formats import FORMATS, PACKED, QUANTIZED, STORED, stored_name
 from ..functional import apply_experts
 from ..routing import Routing
-from ..weights import Experts, Lora, Weight, has_lora
+from ..weights import Experts, Lora, Weight, has_lora, projections
 from .pinned import PinnedDtypes
 
-# What follows a projection's name in the names of its data and of its scales.
-_SUFFIXES = {
-    "dense": ("", None),
-    "fp8_block": ("", "_scale_inv"),
-    "mxfp4": ("_blocks", "_scales"),
-    "mxfp4_packed": ("_blocks", "_scales"),
-}
+_FROZEN = (*QUANTIZED, *PACKED)
 
 
 class ExpertsModule(PinnedDtypes):
@@ -37,6 +31,8 @@ class ExpertsModule(PinnedDtypes):
         check_type("experts", experts, Experts)
         if has_lora(experts):
             raise bad_value("experts", "weights without LoRA, which `add_lora` adds to a module", "some with it")
+        if experts.activation_table is not None:
+            raise NotImplementedError("A module is not built for experts with an activation_table")
         self._hold(experts)
         self.shared = None if experts.shared is None else ExpertsModule(experts.shared)
         self._placement = experts.placement
@@ -53,7 +49,7 @@ class ExpertsModule(PinnedDtypes):
             placement = replace(placement, map=self._buffers["placement_map"])
         shared = None if self.shared is None else self.shared.as_experts()
         weights = self._weights(self._tensors(), self._format, self._modules.get("adapter"))
-        return self._kind(*weights, placement=placement, shared=shared, **self._options)
+        return Experts(*weights, placement=placement, shared=shared, **self._options)
 
     def prepare(self) -> Self:
         """`turnout.prepare`, in place."""
@@ -68,14 +64,11 @@ class ExpertsModule(PinnedDtypes):
         return self._become(unprepare(self._routed()))
 
     def quantize(self, format: str) -> Self:
-        """Rounds the routed experts to "fp8_block" or "mxfp4", in place, unless they have that format already."""
+        """Rounds the routed experts as `turnout.quantize` does, in place, unless they have that format already."""
         check_format(self._routed(), format)
-        if self._format.startswith(format):
+        if stored_name(self._format) == format:
             return self
-        source = unprepare(self._routed())
-        weights = [quantize(weight, format) for weight in named_projections(source).values()]
-        gate_up: Any = weights[0] if len(weights) == 2 else tuple(weights[:2])
-        return self._become(Experts(gate_up, weights[-1], **_options_of(source)))
+        return self._become(unprepare(self._routed()).map(lambda weight: quantize(weight, format)))
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self._routed().down.shape
@@ -83,7 +76,7 @@ class ExpertsModule(PinnedDtypes):
 
     def _routed(self) -> Experts:
         """Without the shared expert, the placement and LoRA."""
-        return self._kind(*self._weights(self._tensors(), self._format), **self._options)
+        return Experts(*self._weights(self._tensors(), self._format), **self._options)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """Read as attributes, since FSDP and parametrisations take tensors out of `_parameters`."""
@@ -91,20 +84,12 @@ class ExpertsModule(PinnedDtypes):
 
     def _weights(self, tensors: Any, format: str, adapter: Any = None) -> tuple[Any, Weight]:
         """`gate_up` and `down`."""
-        data, scale = _SUFFIXES[format]
         weights = []
         for name, block in self._blocks.items():
-            lora = lora_of(adapter, name)
-            if lora is not None and name == "gate_up_proj" and self._is_deinterleaved:
-                lora = Lora(lora.a, torch.cat((lora.b[:, 0::2], lora.b[:, 1::2]), 1), lora.scale)
-            scales, bias = tensors[name + scale] if scale else None, tensors.get(name + "_bias")
-            weights.append(Weight(tensors[name + data], format, scale=scales, bias=bias, block=block, lora=lora))
+            parts = {field: tensors.get(name + suffix) for field, suffix in FORMATS[format].SUFFIXES.items()}
+            bias, lora = tensors.get(name + "_bias"), lora_of(adapter, name)
+            weights.append(Weight(format=format, **parts, bias=bias, block=block, lora=lora))
         return weights[0] if len(weights) == 2 else (weights[0], weights[1]), weights[-1]
-
-    @property
-    def _is_deinterleaved(self) -> bool:
-        """`prepare` marks experts whose gate and up rows it has parted with a subclass."""
-        return self._kind is not Experts
 
     def _become(self, experts: Experts) -> Self:
         if experts.down.format != self._format:
@@ -112,67 +97,77 @@ class ExpertsModule(PinnedDtypes):
         return self
 
     def _hold(self, experts: Experts) -> None:
-        self._kind, self._format, self._options = type(experts), experts.down.format, _options_of(experts)
+        self._format, self._options = experts.down.format, _options_of(experts)
         self._blocks = {name: weight.block for name, weight in named_projections(experts).items()}
         self._parameters.clear()
         tensors = _tensors_of(experts)
         self._names = tuple(tensors)
         for name, tensor in tensors.items():
-            self.register_parameter(name, torch.nn.Parameter(tensor.detach(), requires_grad=self._format == "dense"))
+            self.register_parameter(
+                name, torch.nn.Parameter(tensor.detach(), requires_grad=self._format not in _FROZEN)
+            )
 
     def _pinned(self) -> Iterable[torch.Tensor | None]:
-        if self._format == "dense":
+        if self._format not in _FROZEN:
             return ()
         return [tensor for name, tensor in self._parameters.items() if not name.endswith("_bias")]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._format == "mxfp4_packed":
+        if self._format in PACKED:
+            for name in self._names:
+                del destination[prefix + name]
             destination.update({prefix + name: each for name, each in _tensors_of(unprepare(self._routed())).items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        given = {name: state_dict[prefix + name] for name in self._parameters if prefix + name in state_dict}
-        if problems := [prefix + text for name, tensor in given.items() if (text := self._problem(name, tensor))]:
-            rest[-1].extend(problems)  # the error messages
+        if self._format not in PACKED:
+            saved = self._tensors()
+        else:  # a prepared parameter's own name and shape are no guide
+            saved = _tensors_of(unprepare(self._routed().map(lambda weight: weight.map(_on_meta))))
+        given = {name: state_dict[prefix + name] for name in saved if prefix + name in state_dict}
+        *_, missing, _, errors = rest
+        if problems := [prefix + text for name in given if (text := _problem(name, given[name], saved[name]))]:
+            errors.extend(problems)
             return
-        if given and self._format == "mxfp4_packed":
-            repacked = self._repack(given)
-            state_dict = state_dict | {prefix + name: repacked[name] for name in given}
+        if self._format in PACKED:
+            missing.extend(prefix + name for name in saved if name not in given)
+            others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in saved}
+            loaded = self._repack(given, saved) if given else self._tensors()
+            state_dict = others | {prefix + name: tensor for name, tensor in loaded.items()}
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _problem(self, name: str, tensor: Any) -> str | None:
-        """Copying would cast values to codes without a word, and a prepared parameter's own shape is no guide."""
-        held = self._parameters[name]
-        assert held is not None
-        shape, dtype = held.shape, held.dtype
-        if self._format == "mxfp4_packed" and not name.endswith("_bias"):
-            count, outputs, inputs = named_projections(self._routed())[name.rpartition("_")[0]].shape
-            pairs = (GROUP // 2,) if name.endswith("_blocks") else ()
-            shape, dtype = torch.Size((count, outputs, inputs // GROUP, *pairs)), torch.uint8
-        if not isinstance(tensor, torch.Tensor):
-            return f"{name}: expected a tensor, got {type(tensor).__name__}"
-        is_e8m0_scale = tensor.dtype == torch.float8_e8m0fnu and name.endswith("_scale_inv")
-        are_codes = dtype.itemsize == 1 or (tensor.itemsize == 1 and not is_e8m0_scale)
-        if tensor.shape != shape or (are_codes and tensor.dtype != dtype):
-            return f"{name}: expected {dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
-        return None
-
-    def _repack(self, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _repack(self, given: dict[str, torch.Tensor], names: Collection[str]) -> dict[str, torch.Tensor]:
         held = self._routed()
         device = None if held.down.data.is_meta else held.down.data.device  # `assign=True` fills a module on meta
         tensors = {name: tensor.to(device) for name, tensor in given.items()}
-        if len(tensors) < len(self._parameters):
+        if len(tensors) < len(names):
             tensors = _tensors_of(unprepare(held)) | tensors
-        options = self._options | {"layout": "interleaved"} if self._is_deinterleaved else self._options
-        return _tensors_of(pack(Experts(*self._weights(tensors, "mxfp4"), **options)))
+        return _tensors_of(pack(Experts(*self._weights(tensors, stored_name(self._format)), **self._options)))
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("meta")
+
+
+def _problem(name: str, tensor: Any, saved: torch.Tensor) -> str | None:
+    """Copying would cast values to codes without a word."""
+    if not isinstance(tensor, torch.Tensor):
+        return f"{name}: expected a tensor, got {type(tensor).__name__}"
+    is_e8m0_scale = tensor.dtype == torch.float8_e8m0fnu and name.endswith("_scale_inv")
+    are_codes = saved.itemsize == 1 or (tensor.itemsize == 1 and not is_e8m0_scale)
+    if tensor.shape != saved.shape or (are_codes and tensor.dtype != saved.dtype):
+        return f"{name}: expected {saved.dtype} {list(saved.shape)}, got {tensor.dtype} {list(tensor.shape)}"
+    return None
 
 
 def check_format(experts: Experts, format: str) -> None:
     """That the experts can be quantised to it."""
-    check_choice("format", format, ("fp8_block", "mxfp4"))
-    sizes = experts.down.shape[1:]
-    if format == "mxfp4" and any(size % GROUP for size in sizes):
-        raise bad_value("format", f"'mxfp4' only for sizes that are multiples of {GROUP}", f"it for {list(sizes)}")
+    check_choice("format", format, QUANTIZED)
+    try:
+        for weight in projections(experts):
+            quantize(torch.empty(weight.shape, device="meta"), format)
+    except ValueError as error:
+        raise bad_value("format", "one that fits these experts", f"{format!r} ({error})") from error
 
 
 def lora_of(adapter: Any, name: str) -> Lora | None:
@@ -197,7 +192,7 @@ def _options_of(experts: Experts) -> dict[str, Any]:
 def _tensors_of(experts: Experts) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor | None] = {}
     for name, weight in named_projections(experts).items():
-        data, scale = _SUFFIXES[weight.format]
-        tensors[name + data] = weight.data.unflatten(2, (-1, GROUP // 2)) if weight.format == "mxfp4" else weight.data
-        tensors |= {f"{name}{scale}": weight.scale, f"{name}_bias": weight.bias}
+        parts = STORED[weight.format].as_saved(weight.parts) if weight.format in STORED else weight.parts
+        tensors |= {name + suffix: getattr(parts, field) for field, suffix in FORMATS[weight.format].SUFFIXES.items()}
+        tensors[f"{name}_bias"] = weight.bias
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}

@@ -33,7 +33,7 @@ def gradients(
 def _like(tensor: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
     if gradient is None:
         raise NotImplementedError(
-            f"A {tensor.dtype} tensor of shape {list(tensor.shape)} requires a gradient, but FP8 codes and their "
+            f"A {tensor.dtype} tensor of shape {list(tensor.shape)} requires a gradient, but codes and their "
             "scales have none: detach them, or call requires_grad_(False) on them"
         )
     if gradient.shape != tensor.shape:

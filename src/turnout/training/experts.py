@@ -12,7 +12,7 @@ from ..device import Gpu
 from ..dispatch import execute
 from ..dispatch.calls import LayerCall, RouteCall, result_buffer, working_dtype
 from ..routing import Gating, Routing, top_k_of
-from ..weights import Experts, Weight, has_lora, projections
+from ..weights import Experts, Weight, experts_in_stored_order, has_lora, projections
 from .projection import (
     Gradients,
     Place,
@@ -31,7 +31,7 @@ from .stages import Pass, kept_dtype
 
 def keeps(call: LayerCall) -> bool:
     """For what only the fused kernels do, those run, and the backward pass recomputes."""
-    fused_only = call.x_scale, call.max_scratch_bytes, call.experts.rounding
+    fused_only = call.x_scale, call.max_scratch_bytes, call.experts.rounding, call.experts.activation_table
     return has_lora(call.experts) or (not call.batch_invariant and all([each is None for each in fused_only]))
 
 
@@ -50,6 +50,7 @@ def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = No
     """Appends to `kept`, if that is given. With nothing to keep and no LoRA, the fused kernels run."""
     if kept is None and not has_lora(call.experts):
         return execute.layer(call, gpu)
+    call = call._replace(experts=experts_in_stored_order(call.experts))
     out = result_buffer(call)
     if out.shape[0] == 0:
         if kept is not None:
@@ -69,6 +70,8 @@ def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = No
 def layer_gradients(
     call: LayerCall, upstream: torch.Tensor, kept: list[torch.Tensor], found: Gradients, gpu: Gpu | None
 ) -> None:
+    if call.experts.activation_table is not None:
+        raise NotImplementedError("Gradients are not built for experts with an activation_table")
     x = working_input(call)
     routed, shared = _passes(call, x, gpu)
     upstream, remaining = upstream.to(x.dtype).contiguous(), iter(kept) if kept else None

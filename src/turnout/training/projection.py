@@ -114,7 +114,7 @@ class Matrices(NamedTuple):
 
 
 def wanted_of(weight: Weight, found: Gradients) -> Matrices:
-    data, lora = weight.format == "dense" and weight.data in found, weight.lora
+    data, lora = not weight.is_quantized and weight.data in found, weight.lora
     return Matrices(data, False, False) if lora is None else Matrices(data, lora.a in found, lora.b in found)
 
 

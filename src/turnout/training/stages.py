@@ -21,8 +21,8 @@ Lows = tuple[torch.Tensor | None, ...]  # one for each projection
 
 
 def kept_dtype(experts: Experts, dtype: torch.dtype) -> torch.dtype:
-    """A clamp's derivative jumps at the limit, and rounding to 16 bits would put values on the wrong side of it."""
-    return dtype if experts.activation.limit is None else torch.float32
+    """Where the activation's derivative jumps, rounding to 16 bits would put values on the wrong side of it."""
+    return torch.float32 if experts.activation.has_a_kink else dtype
 
 
 class Pass(NamedTuple):

@@ -1,9 +1,13 @@
 """The one way in which kernels are started, so that a pass can also be listed or compiled without running."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+
+# Triton's hooks are global, and a kernel that one thread is loading looks loaded to another.
+_COMPILER = threading.RLock()
 
 
 class Launch(NamedTuple):
@@ -18,7 +22,15 @@ class Launch(NamedTuple):
 
     def compile(self) -> Any:
         """Compiles for the current device, or finds the kernel in Triton's cache."""
-        return self.kernel.warmup(*self.args, grid=(self.programs,), **self.options)
+        with _COMPILER:
+            return self.kernel.warmup(*self.args, grid=(self.programs,), **self.options)
+
+    def load(self) -> Any:
+        """Also builds the launcher and loads the code, as the first launch would."""
+        with _COMPILER:
+            kernel = self.compile()
+            kernel._init_handles()
+        return kernel
 
 
 _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
@@ -29,7 +41,8 @@ def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns unless told, as its default is about to change
     recording = _recording.get()
     if recording is None:
-        kernel[(programs,)](*args, **options)
+        with _COMPILER:
+            kernel[(programs,)](*args, **options)
     else:
         recording.append(Launch(kernel, programs, args, options))
 

@@ -14,6 +14,7 @@ import torch
 from triton.runtime import driver
 
 from ...device import Gpu
+from ...errors import plain
 from ...strides import last_offset
 from .launch import Launch, is_recording, record
 
@@ -82,6 +83,8 @@ def _flatten(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor])
         elif isinstance(value, torch.Tensor):
             key += torch.Tensor, value.dtype, value.shape, value.stride()
             tensors.append(value)
+        elif isinstance(value, str | int | float):
+            key.append(plain(value))
         else:
             key.append(kind)
             _flatten(value if isinstance(value, tuple) else value.__dict__.values(), key, tensors)
@@ -151,8 +154,8 @@ class _Places:
 
 def _step(launch: Launch, places: _Places) -> tuple[Callable[..., None], Callable[[list[int]], tuple[Any, ...]]]:
     """Calls the kernel's launcher as Inductor does, without the hooks for Triton's own profiler."""
-    kernel = launch.compile()
-    run = partial(kernel.run, launch.programs, 1, 1)  # loads the kernel, which sets `function`
+    kernel = launch.load()
+    run = partial(kernel.run, launch.programs, 1, 1)
     vars(run)["kernel"] = kernel  # newer Tritons unload the code once nothing refers to the kernel
     return run, _with_holes((kernel.function, kernel.packed_metadata, None, None, None, *launch.args), places)
 
@@ -160,19 +163,20 @@ def _step(launch: Launch, places: _Places) -> tuple[Callable[..., None], Callabl
 def _with_holes(args: tuple[Any, ...], places: _Places) -> Callable[[list[int]], tuple[Any, ...]]:
     """Compiles the arguments into one expression, since walking them on each call would cost more than the launch."""
     constants: list[Any] = []
+    source = _source(args, places, constants)
+    return eval(f"lambda addresses: {source}", {"constants": constants, "rebased": _rebased})
 
-    def source(value: Any) -> str:
-        if isinstance(value, torch.Tensor):
-            return places.of(value)
-        if isinstance(value, tuple):
-            return "(" + "".join(f"{source(each)}, " for each in value) + ")"
-        if value is None or type(value) is int:
-            return repr(value)
-        constants.append(value)
-        name = f"constants[{len(constants) - 1}]"
-        return f"rebased({name}, {places.of(value.base)})" if hasattr(value, "block_shape") else name
 
-    return eval(f"lambda addresses: {source(args)}", {"constants": constants, "rebased": _rebased})
+def _source(value: Any, places: _Places, constants: list[Any]) -> str:
+    if isinstance(value, torch.Tensor):
+        return places.of(value)
+    if isinstance(value, tuple):
+        return "(" + "".join(f"{_source(each, places, constants)}, " for each in value) + ")"
+    if value is None or type(value) is int:
+        return repr(value)
+    constants.append(value)
+    name = f"constants[{len(constants) - 1}]"
+    return f"rebased({name}, {places.of(value.base)})" if hasattr(value, "block_shape") else name
 
 
 class _Address(int):

@@ -5,22 +5,41 @@ import torch.nn.functional as F
 
 from ...activations import Activation
 
-_FUNCTIONS = {
+_TANH_SLOPE, _TANH_CUBE = (8 / torch.pi) ** 0.5, 0.044715
+
+_FUNCTIONS = {  # PyTorch's own GELUs cancel to zero far below it
     "silu": lambda gate, alpha: F.silu(gate),
-    "gelu_tanh": lambda gate, alpha: F.gelu(gate, approximate="tanh"),
+    "gelu": lambda gate, alpha: gate * _normal_cdf(gate),
+    "gelu_tanh": lambda gate, alpha: gate * torch.sigmoid(_TANH_SLOPE * (gate + _TANH_CUBE * gate**3)),
+    "relu": lambda gate, alpha: gate.relu(),
     "relu2": lambda gate, alpha: gate.relu().square(),
     "gpt_oss": lambda gate, alpha: gate * torch.sigmoid(alpha * gate),
 }
 _SLOPES = {
-    "silu": lambda gate, alpha: torch.ops.aten.silu_backward(torch.ones_like(gate), gate),
-    "gelu_tanh": lambda gate, alpha: torch.ops.aten.gelu_backward(torch.ones_like(gate), gate, approximate="tanh"),
+    "silu": lambda gate, alpha: _sigmoid_slope(gate, gate),
+    "gelu": lambda gate, alpha: _normal_cdf(gate) + gate * torch.exp(-gate.square() / 2) / (2 * torch.pi) ** 0.5,
+    "gelu_tanh": lambda gate, alpha: _sigmoid_slope(*(_TANH_SLOPE * (gate + n * _TANH_CUBE * gate**3) for n in (1, 3))),
+    "relu": lambda gate, alpha: (gate > 0).to(gate.dtype),
     "relu2": lambda gate, alpha: 2 * gate.relu(),
-    "gpt_oss": lambda gate, alpha: torch.ops.aten.silu_backward(torch.ones_like(gate), alpha * gate),
+    "gpt_oss": lambda gate, alpha: _sigmoid_slope(alpha * gate, alpha * gate),
 }
 
 
-def activate(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    function, alpha, limit = _FUNCTIONS[activation.name], activation.alpha, activation.limit
+def _normal_cdf(value: torch.Tensor) -> torch.Tensor:
+    return torch.erfc(value * -(0.5**0.5)) / 2
+
+
+def _sigmoid_slope(argument: torch.Tensor, stretch: torch.Tensor) -> torch.Tensor:
+    """That of u sigmoid(z), where `stretch` is u dz/du."""
+    return argument.sigmoid() * (1 + torch.sigmoid(-argument) * stretch)
+
+
+def activate(
+    gate: torch.Tensor | None, up: torch.Tensor, activation: Activation, own: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`own` is an expert's row of an activation table."""
+    function = _FUNCTIONS[activation.name]
+    limit, alpha, beta = (activation.limit, activation.alpha, activation.name == "gpt_oss") if own is None else own
     if gate is None:
         return function(up, alpha)
     if limit is None:
@@ -29,8 +48,7 @@ def activate(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation
         gate = function(gate.clamp(max=limit), alpha)
     else:
         gate = function(gate, alpha).clamp(max=limit)
-    up = up.clamp(-limit, limit)
-    return gate * (up + 1 if activation.name == "gpt_oss" else up)
+    return gate * (up.clamp(-limit, limit) + beta)
 
 
 def slopes(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation) -> tuple[torch.Tensor, torch.Tensor]:

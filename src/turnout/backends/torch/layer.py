@@ -67,6 +67,7 @@ def _routing(layer: Layer) -> Routing:
 class _Expert:
     def __init__(self, experts: Experts, index: int) -> None:
         self.experts = experts
+        self.own = None if experts.activation_table is None else experts.activation_table[index]
         gate, up = gate_and_up(experts)
         decoded = {weight: linear(weight, index) for weight in {(gate or up).weight, up.weight}}
         self.gate = None if gate is None else self._select(gate, decoded)
@@ -78,7 +79,7 @@ class _Expert:
         if weight_on == "input":
             x = x * weights
         gate = None if self.gate is None else self._round(self.gate(x))
-        hidden = activate(gate, self._round(self.up(x)), self.experts.activation)
+        hidden = activate(gate, self._round(self.up(x)), self.experts.activation, self.own)
         if weight_on == "intermediate":
             hidden = hidden * weights
         result = self._round(self.down(self._round(hidden)))

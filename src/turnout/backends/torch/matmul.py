@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from ...formats import FORMATS
 from ...formats.fp8_block import BLOCK
 from ...schedule import INVALID, Plan
 from ...weights import Weight
@@ -25,9 +24,7 @@ class Linear(NamedTuple):
 
 
 def linear(weight: Weight, expert: int) -> Linear:
-    scale = None if weight.scale is None else weight.scale[expert, None]
-    matrix = FORMATS[weight.format].decode(weight.data[expert, None], scale, weight.block, torch.float32)[0]
-    return Linear(matrix, None if weight.bias is None else weight.bias[expert])
+    return Linear(weight.decode(expert, torch.float32), None if weight.bias is None else weight.bias[expert])
 
 
 def input_values(x: torch.Tensor, x_scale: torch.Tensor | None) -> torch.Tensor:

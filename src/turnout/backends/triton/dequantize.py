@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from ...formats.mxfp4 import GROUP, shape
+from ...weights import Weight
 from ..common.launch import launch
 
 _GROUPS_PER_PROGRAM = 64
@@ -35,6 +36,10 @@ def dequantize_groups(
     values = ((codes & 7) << 22 | (codes & 8) << 28).to(tl.float32, bitcast=True) * 2.0**126
     factor = tl.where(exponent == 255, 0x7FC00000, tl.maximum(exponent << 23, 1 << 22)).to(tl.float32, bitcast=True)
     tl.store(out + place * 32 + tl.arange(0, 32)[None, :], values * factor, inside)
+
+
+def dequantize(weight: Weight, out: torch.Tensor) -> bool:
+    return False
 
 
 def dequantize_mxfp4(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

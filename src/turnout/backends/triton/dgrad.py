@@ -190,7 +190,7 @@ def _load_packed(
     folded = folded[:, :, :, None].broadcast_to(STRIPS, GRANULES, 8, 16).reshape(words.shape) >> word % 4 * 8 & 255
     excess = tl.load(scales + granules * 8 + tl.arange(0, 4)[None, None, :]).reshape(STRIPS, 1, 2, 2)
     excess = excess.permute(0, 1, 3, 2)[:, :, :, None, :, None].broadcast_to(STRIPS, GRANULES, 2, 16, 2, 2)
-    values = decode_packed_mxfp4(words, folded + (excess.reshape(words.shape) >> row % 4 * 8) - 126 & 255)
+    values = decode_packed_mxfp4(words, folded + (excess.reshape(words.shape) >> row % 4 * 8) - 253 & 255)
 
     values = values.reshape(STRIPS, GRANULES, 8, 4, 2, 2, 4, 2)  # ..., row, lane, lower rows, group, register, half
     return values.permute(0, 4, 2, 1, 5, 6, 3, 7).reshape(DEPTH, WIDTH)

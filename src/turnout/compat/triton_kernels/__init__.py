@@ -7,6 +7,7 @@ import torch
 from ...device import gpu_of
 from ...errors import bad_value, check_int, check_tensor
 from ...routing import MAX_EXPERTS
+from ...tracing import is_observed, refuse_jit_trace
 from . import plain
 from .records import TILE_SIZES, ExptData, GatherIndx, Request, RoutingData, ScatterIndx, Tables
 
@@ -35,6 +36,7 @@ def routing(
         simulated_ep: keep only the experts below E / simulated_ep, without renormalising. Has no gradient.
         n_rows: an int, or one integer on the device. Rows from it on are padding, and their routes are dropped.
     """
+    refuse_jit_trace()
     request = _check(logits, n_expts_act, sm_first, expt_indx, simulated_ep, n_rows)
     if logits.requires_grad and torch.is_grad_enabled():
         tables = Tables(*_Differentiable.apply(logits, request))
@@ -77,9 +79,10 @@ def _check(
 
 def _tabulate(logits: torch.Tensor, request: Request) -> Tables:
     gpu = gpu_of(logits.device)
-    if gpu is None or logits.shape[0] == 0:
+    tensors = [each for each in (logits, *request) if isinstance(each, torch.Tensor)]
+    if gpu is None or logits.shape[0] == 0 or is_observed(tensors):
         return plain.tabulate(logits, request)
-    from ...backends.common import replay
+    from ...backends.common.replay import replay
     from . import kernels
 
     with torch.cuda.device(logits.device.index):

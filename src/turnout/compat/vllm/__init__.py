@@ -7,6 +7,7 @@ from ...backends.torch import plan
 from ...device import gpu_of
 from ...errors import bad_value, check_int, check_tensor
 from ...routing import MAX_EXPERTS
+from ...tracing import is_observed, refuse_jit_trace
 from ...weights import Placement
 
 __all__ = ["moe_align_block_size"]
@@ -37,6 +38,7 @@ def moe_align_block_size(
         `sorted_token_ids`, whose padding is T * K; `expert_ids`, one per block and -1 past the last in use; and
         `num_tokens_post_padded` [1], the rows in use. All are int32.
     """
+    refuse_jit_trace()
     check_tensor("topk_ids", topk_ids, ("T", "K"), _INTEGERS)
     check_int("block_size", block_size, 1)
     check_int("num_experts", num_experts, 1, MAX_EXPERTS)
@@ -53,9 +55,9 @@ def moe_align_block_size(
         raise bad_value("topk_ids", f"at most {_MAX_ROWS} routes, with their padding", size)
     map_before, map_after = (expert_map, None) if ignore_invalid_experts else (None, expert_map)
     gpu = gpu_of(topk_ids.device)
-    if gpu is None or routes == 0:
+    if gpu is None or routes == 0 or is_observed([topk_ids] if expert_map is None else [topk_ids, expert_map]):
         return _align_plainly(topk_ids, block_size, num_experts, size, map_before, map_after)
-    from ...backends.common import replay
+    from ...backends.common.replay import replay
     from . import kernels
 
     with torch.cuda.device(topk_ids.device.index):

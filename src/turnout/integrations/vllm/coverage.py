@@ -13,11 +13,11 @@ from vllm.platforms import current_platform
 from ...activations import Activation
 from ...routing import MAX_EXPERTS
 
-_FORMATS = {
-    UnquantizedFusedMoEMethod: "dense",
-    Fp8MoEMethod: "fp8_block",
-    GptOssMxfp4MoEMethod: "mxfp4",
-    Mxfp4MoEMethod: "mxfp4",
+_FORMATS = {  # with the name of the scales
+    UnquantizedFusedMoEMethod: ("dense", None),
+    Fp8MoEMethod: ("fp8_block", "weight_scale_inv"),
+    GptOssMxfp4MoEMethod: ("mxfp4", "weight_scale"),
+    Mxfp4MoEMethod: ("mxfp4", "weight_scale"),
 }
 _FIXED_ACTIVATIONS = {
     "gelu_tanh": (Activation("gelu_tanh"), "gate_up"),
@@ -35,6 +35,7 @@ class NotCovered(Exception):
 
 class Recipe(NamedTuple):
     format: str
+    scale_name: str | None
     block: tuple[int, int] | None
     activation: Activation
     layout: str
@@ -43,15 +44,15 @@ class Recipe(NamedTuple):
 def recipe_for(layer: RoutedExperts, stock: FusedMoEMethodBase) -> Recipe:
     _check_device()
     _check_deployment(layer.moe_config)
-    format = _FORMATS.get(type(stock))  # a subclass may store its weights in another way
-    if format is None:
-        raise NotCovered(f"its weights are those of {type(stock).__name__}")
-    if format == "fp8_block" and not stock.block_quant:
+    kind = type(stock)  # a subclass may store its weights in another way
+    if kind not in _FORMATS:
+        raise NotCovered(f"its weights are those of {kind.__name__}")
+    if kind is Fp8MoEMethod and not stock.block_quant:
         raise NotCovered("its FP8 weights have one scale per tensor")
     activation, layout = _activation(layer)
-    if format == "mxfp4" and (layout == "interleaved") != (type(stock) is GptOssMxfp4MoEMethod):
+    if kind is (Mxfp4MoEMethod if layout == "interleaved" else GptOssMxfp4MoEMethod):
         raise NotCovered(f"the order of gate and up is not known for {layer.activation.value} in {stock.method_name}")
-    return Recipe(format, tuple(stock.weight_block_size) if format == "fp8_block" else None, activation, layout)
+    return Recipe(*_FORMATS[kind], tuple(stock.weight_block_size) if kind is Fp8MoEMethod else None, activation, layout)
 
 
 def _check_device() -> None:

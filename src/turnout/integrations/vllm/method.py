@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from ...dryrun.warmup import warmup
+from ...formats import PACKED, packed_name
 from ...functional import apply_experts
 from ...routing import Routing
 from ...weights import Experts, Placement, Weight
@@ -18,7 +19,6 @@ from .coverage import NotCovered, Recipe, recipe_for
 
 logger = init_logger("vllm.turnout")  # vLLM prints only the loggers under its own
 
-_SCALES = {"fp8_block": "weight_scale_inv", "mxfp4": "weight_scale"}
 _warmed_up: set[object] = set()
 
 
@@ -44,9 +44,10 @@ class TurnoutMethod(FusedMoEMethodBase):
     def __init__(self, stock: FusedMoEMethodBase, recipe: Recipe) -> None:
         super().__init__(stock.moe)
         self._stock, self._recipe = stock, recipe
+        self._is_padded = packed_name(recipe.format) in PACKED
 
     def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *_: Any) -> tuple[int, int]:
-        if self._recipe.format == "mxfp4":
+        if self._is_padded:
             return mxfp4.padded(hidden_size), mxfp4.padded(intermediate_size)
         return hidden_size, intermediate_size
 
@@ -61,7 +62,7 @@ class TurnoutMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         experts = self._experts(layer)
-        if experts.down.format == "mxfp4":
+        if self._is_padded and not mxfp4.is_repacked(layer):
             mxfp4.repack(layer, experts)
 
     def apply(
@@ -87,10 +88,9 @@ class TurnoutMethod(FusedMoEMethodBase):
         return ids if padding is None else ids.masked_fill(padding[: len(ids), None], -1)
 
     def _experts(self, layer: RoutedExperts) -> Experts:
-        format, block, activation, layout = self._recipe
-        scale = _SCALES.get(format)
-        if layer.w2_weight.dtype == torch.int32:  # prepared, which also moves interleaved rows apart
-            format, layout = "mxfp4_packed", "gate_up" if layout == "interleaved" else layout
+        format, scale, block, activation, layout = self._recipe
+        if mxfp4.is_repacked(layer):
+            format = packed_name(format)
 
         def weight(stem: str) -> Weight:
             scales = getattr(layer, f"{stem}_{scale}") if scale else None

@@ -8,12 +8,17 @@ from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
 from ...convert.prepare import prepare
 from ...formats.mxfp4 import GROUP
-from ...formats.mxfp4_packed import GRANULE
+from ...formats.strips import GRANULE
 from ...weights import Experts, Weight, gate_and_up, projections
 
 
 def padded(size: int) -> int:
     return size + -size % GRANULE
+
+
+def is_repacked(layer: RoutedExperts) -> bool:
+    """A reload puts back parameters that have vLLM's own three axes."""
+    return layer.w2_weight.ndim > 3
 
 
 def repack(layer: RoutedExperts, loaded: Experts) -> None:
@@ -22,11 +27,11 @@ def repack(layer: RoutedExperts, loaded: Experts) -> None:
     if prepared is loaded:
         return
     for stem, weight in zip(("w13", "w2"), projections(prepared), strict=True):
-        for leaf, tensor in (("weight", weight.data), ("weight_scale", weight.scale), ("bias", weight.bias)):
-            if tensor is not None:
-                parameter = torch.nn.Parameter(tensor, requires_grad=False)
-                vars(parameter)["weight_loader"] = _guard(layer)
-                setattr(layer, f"{stem}_{leaf}", parameter)
+        for leaf, tensor in (("weight", weight.data), ("weight_scale", weight.scale)):
+            assert tensor is not None
+            parameter = torch.nn.Parameter(tensor, requires_grad=False)
+            vars(parameter)["weight_loader"] = _guard(layer)
+            setattr(layer, f"{stem}_{leaf}", parameter)
 
 
 def _clear_padding(experts: Experts, moe: FusedMoEConfig) -> None:

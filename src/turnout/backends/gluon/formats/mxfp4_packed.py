@@ -3,10 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....formats import mxfp4_packed
+from ....formats import strips
 from ..operands import Matrix
 
-STRIP, GRANULE = gl.constexpr(mxfp4_packed.STRIP), gl.constexpr(mxfp4_packed.GRANULE)
+STRIP, GRANULE = gl.constexpr(strips.STRIP), gl.constexpr(strips.GRANULE)
 
 # From a word of codes `w` and a pair of scales `s` to the pairs of values a, b, c and d.
 SPREAD = """shl.b32 a, w, 6; and.b32 a, a, 0x81C081C0;
@@ -60,4 +60,4 @@ def excess_at(matrix: Matrix, expert: gl.tensor, output: gl.tensor, inputs: gl.t
 
 @gluon.jit
 def factor_of(excess: gl.tensor) -> gl.tensor:
-    return gl.where(excess == 127, 0x7FFFFFFF, excess.to(gl.int32) + 127 << 23).to(gl.float32, bitcast=True)
+    return gl.where(excess == 254, 0x7FFFFFFF, excess.to(gl.int32) << 23).to(gl.float32, bitcast=True)

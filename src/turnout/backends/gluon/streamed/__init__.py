@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ....activations import Activation
-from ....formats.mxfp4_packed import GRANULE, STRIP
+from ....formats.strips import GRANULE, STRIP
 from ....routing import top_k_of
 from ....weights import Rows, gate_and_up
 from ... import Layer

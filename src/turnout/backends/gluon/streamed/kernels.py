@@ -105,7 +105,7 @@ def hopper_streamed_up(
 @gluon.jit
 def _load_row_terms(matrix: Matrix, expert: gl.tensor, output: gl.tensor, INPUTS: gl.constexpr) -> gl.tuple:
     """Each output's MXFP4 excess and its bias. They are asked for early, and first looked at after the loop."""
-    excess, bias = 0, 0.0
+    excess, bias = 127, 0.0
     if matrix.data.dtype.element_ty.is_int32():
         excess = gl.load(excess_at(matrix, expert, output, INPUTS))
     if matrix.bias is not None:
@@ -185,7 +185,7 @@ def _load_items(
     item = first + item_numbers()
     live = item < experts * BLOCKS
     entry = gl.load(roster.entries + 1 + item // BLOCKS, live, 0)
-    excess = 0
+    excess = 127
     if down.data.dtype.element_ty.is_int32():
         SUMS: gl.constexpr = sums_layout(gl.num_warps())
         output = first_output + along(STRIP, 1, SUMS)

@@ -30,11 +30,11 @@ _SCALES = _layout([[0, 1], [0, 2]], [[1, 0], [2, 0], [0, 0], [0, 0], [0, 0]], [[
 _PLACES = _layout([], [[0, 1, 0], [0, 2, 0], [1, 0, 0], [0, 0, 1], [0, 0, 2]], [[2, 0, 0], [0, 4, 0]], 4, 8, 4)
 
 # $8 and $9 are the words of two outputs, $10 and $11 their scales, and $12 their excesses. The rest pick bytes.
-# Bit 3 of a half is the sign of a code of the other half. Only an excess of 127 overflows when doubled, and gives NaN.
+# Bit 3 of a half is the sign of a code of the other half. Only an exponent of 254 overflows when doubled, giving NaN.
 _DECODE = gl.constexpr(f"""{{ .reg .b32 w, s, f, a, b, c, d, t;
 prmt.b32 w, $8, $9, $13; prmt.b32 t, $8, $9, $14; lop3.b32 w, w, t, 0x00080008, 0xD8;
 prmt.b32 s, $10, $11, $15; shl.b32 s, s, 7; and.b32 s, s, 0x7F807F80;
-prmt.b32 f, $12, 0, $16; mad.lo.u32 f, f, 128, 0x3F803F80;
+prmt.b32 f, $12, 0, $16; shl.b32 f, f, 7;
 add.bf16x2 t, f, f; mov.b32 a, 0; fma.rn.bf16x2 f, t, a, f;
 {SPREAD}
 mul.bf16x2 a, a, f; mul.bf16x2 b, b, f; mul.bf16x2 c, c, f; mul.bf16x2 d, d, f;

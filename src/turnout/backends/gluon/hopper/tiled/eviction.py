@@ -35,7 +35,7 @@ def note_policy(policy: gl.tensor) -> None:
 
 
 def with_policies(kernel: Any) -> Any:
-    """Adds the stage whenever this kernel may be compiled, and leaves other kernels alone."""
+    """Adds the stage whenever this kernel may be compiled, and leaves other kernels alone. `launch` holds a lock."""
     run = kernel.run
 
     def run_with_stage(*args: Any, **options: Any) -> Any:
