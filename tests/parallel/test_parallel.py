@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from support.gradients import LIMIT, adapted, assert_gradients_close, parameters
 from support.ranks import Ranks
-from turnout import Placement, Router, Routing, parallel, reference, testing
+from turnout import Placement, Router, Routing, load_experts, parallel, reference, testing
 from turnout.parallel import Share, groups, replicas, shard
 from turnout.weights import projections
 
@@ -233,6 +233,28 @@ def check_doubled_shares():
 
 def test_no_share_is_added_twice(ranks):
     ranks.run(check_doubled_shares)
+
+
+def check_loaded_share(folder, exchange):
+    whole = load_experts(folder, 0)
+    x = testing.random_rows(7, whole.experts.hidden_size)
+    logits, gate = x.float() @ whole.router_weight.float().T, (x.float() @ whole.shared_gate.float()).sigmoid()
+    expected = reference.moe(x, logits, whole.router, whole.experts, shared_scale=gate)
+    for split in ("experts", "intermediate"):
+        mine = load_experts(folder, 0, share=Share(dist.get_rank(), dist.get_world_size(), split=split))
+        y = parallel.moe(x, logits, mine.router, mine.experts, shared_scale=gate, exchange=exchange)
+        testing.assert_rows_close(y, expected)
+        by_hand = mine(x).float()
+        dist.all_reduce(by_hand)
+        testing.assert_rows_close(by_hand, expected)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_a_checkpoints_shared_expert_counts_once(ranks, exchange, tmp_path):
+    from support.tiny_models import build  # the ranks import this file, and transformers is slow to import
+
+    build("qwen2_moe").save_pretrained(tmp_path)
+    ranks.run(check_loaded_share, tmp_path, exchange)
 
 
 def check_map():

@@ -20,7 +20,7 @@ def read_share(
         held = held_experts(share, count)
         block.skip(modules[: held.start] + modules[held.stop :])
         routed = as_experts(block, architecture, read_modules(block, architecture, modules[held]), None)
-        routed = replace(routed, placement=Placement(total=count, offset=held.start))
+        routed = replace(routed, placement=Placement(total=count, offset=held.start, adds_shared=share.rank == 0))
     else:
         each = _view_each(block, architecture, modules)
         placement = Placement(total=count)

@@ -56,7 +56,7 @@ def _facts(call: LayerCall, exchange: str) -> dict[str, Any]:
     x, routing, experts = call.x, call.routing, call.experts
     shared = experts.shared
     scores = routing.logits if isinstance(routing, Gating) else routing.weights
-    facts = {
+    facts: dict[str, Any] = {
         "exchange": exchange,
         "x.shape": list(x.shape) if exchange == "all_reduce" else f"[T, {x.shape[1]}]",
         "x.dtype": str(x.dtype),

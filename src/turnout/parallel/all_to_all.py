@@ -100,4 +100,4 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, *_Dispatch.apply(ctx.traffic, gradient.to(ctx.dtype))
+        return None, _Dispatch.apply(ctx.traffic, gradient.to(ctx.dtype))[0]

@@ -104,7 +104,7 @@ def apply(
         out_dtype=torch.bfloat16,
         precision=precision,
     )
-    if replay is not None:
+    if replay is not None and ids is not None:
         replay[: len(x)] = ids
     if home == device:
         return y
