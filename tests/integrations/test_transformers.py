@@ -6,12 +6,16 @@ import subprocess
 import sys
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import accelerate
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, Fp8Dequantize, FP8Experts
 from transformers.integrations.moe import use_experts_implementation
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
@@ -219,10 +223,16 @@ def test_fp8_that_would_differ_is_refused(options, reason):
         fp8_experts((32, 32), **options)(*routed_input())
 
 
-@pytest.mark.parametrize("activation", ["gelu", "relu", "quick_gelu", "gelu_10", "prelu"])
+@pytest.mark.parametrize("activation", ["quick_gelu", "gelu_10", "prelu"])
 def test_other_activations_are_refused(activation):
     with pytest.raises(NotImplementedError, match="MixtralExperts of 'mixtral' exactly: its activation"):
         on_turnout(build("mixtral", hidden_act=activation))(TOKENS)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_python", "gelu_new", "relu"])
+def test_gelu_and_relu(activation):
+    eager = build("mixtral", torch.float32, hidden_act=activation)
+    testing.assert_rows_close(on_turnout(eager)(TOKENS).logits[0], eager(TOKENS).logits[0], limit=1e-5)
 
 
 def test_a_changed_module_is_read_again():
@@ -260,6 +270,37 @@ def test_the_shortcut_gives_the_usual_bits_and_follows_the_module(model_type, de
     turnout.nn.add_lora(torch.nn.Sequential(module), 2)
     with torch.no_grad():
         assert fast_path.run_directly(module, x, ids, weights) is None
+
+
+@torch.no_grad()
+def test_the_shortcut_declines_what_pytorch_must_see(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(fast_path, "gpu_of", lambda device: "a GPU")
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
+        monkeypatch.setattr(fast_path, "backend", lambda name: SimpleNamespace(replay=lambda *args: "launched"))
+    module = experts_of(on_turnout(build("mixtral")).to(device))
+    x, ids, weights = routed_input(torch.bfloat16, device)
+    assert fast_path.run_directly(module, x, ids, weights) is not None
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"(?i)forward.mode"):
+        module(forward_ad.make_dual(x, torch.ones_like(x)), ids, weights)
+    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(module, (x, ids, weights))
+    with FlopCounterMode(display=False):
+        assert fast_path.run_directly(module, x, ids, weights) is None
+    negated = torch.complex(weights.float(), weights.float()).conj()
+    assert negated.imag.is_neg() and fast_path.run_directly(module, x, ids, negated.imag) is None
+
+
+@pytest.mark.parametrize(("tracer", "limit"), [("real", 1.125), ("fake", 1.375), ("export", 1.625)])
+@torch.no_grad()
+def test_a_tracer_may_be_the_first_to_meet_an_activation(device, tracer, limit):
+    module = experts_of(on_turnout(build("deepseek_v4", swiglu_limit=limit)).to(device))
+    x, *routing = routed_input(torch.bfloat16, device)
+    if tracer == "export":
+        graph = torch.export.export(module, (x, *routing)).module()
+    else:
+        graph = make_fx(module, tracing_mode=tracer, _allow_non_fake_inputs=True)(x, *routing)
+    assert torch.equal(graph(4 * x, *routing), module(4 * x, *routing))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -323,8 +364,24 @@ def test_quantize_experts(model_type, format):
     testing.assert_rows_close(ours(TOKENS).logits.flatten(0, 1), expected.flatten(0, 1), limit=1e-4)
 
 
-@pytest.mark.parametrize(("dtype", "format"), [(torch.bfloat16, "mxfp4_packed"), (torch.float16, "mxfp4")])
-def test_only_bf16_models_are_prepared(monkeypatch, dtype, format):
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("nvfp4", {}), ("int4", {"block": (1, 32), "zero_point": True}), ("fp8_block", {"block": (1, None)})],
+)
+def test_quantize_experts_with_options(format, options):
+    model = build("mixtral", torch.float32)
+    ours = copy.deepcopy(model)
+    quantize_experts(ours, format, **options)
+    for name, tensor in model.state_dict().items():
+        if ".experts." in name:
+            tensor.copy_(turnout.dequantize(turnout.quantize(tensor, format, **options), dtype=torch.float32))
+    testing.assert_rows_close(ours(TOKENS).logits[0], model(TOKENS).logits[0], limit=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(torch.bfloat16, "mxfp4_packed"), (torch.float16, "mxfp4_packed"), (torch.float32, "mxfp4")]
+)
+def test_16_bit_models_are_prepared(monkeypatch, dtype, format):
     monkeypatch.setattr("turnout.nn.experts.prepare", pack)
     model = build("mixtral", dtype)
     quantize_experts(model, "mxfp4")

@@ -12,6 +12,7 @@ import turnout
 from support.tiny_models import HIDDEN, LAYER, VOCABULARY, build, run_block
 from turnout import Router, reference, testing
 from turnout.convert.prepare import pack
+from turnout.formats import QUANTIZED
 from turnout.nn import ExpertsModule, MoE
 
 X = testing.random_rows(12, HIDDEN, dtype=torch.float32)
@@ -121,14 +122,112 @@ def test_a_prepared_layer_on_meta_is_filled_by_assignment():
     testing.assert_rows_close(layer(X), other(X), limit=1e-5)
 
 
-def test_casts_spare_codes_scales_and_the_choice_bias():
-    layer = MoE(HIDDEN, 128, 4, Router(2), choice_bias=True)
-    layer.experts.quantize("fp8_block")
-    before = copy.deepcopy(layer.experts.state_dict())
-    layer.bfloat16()
-    assert_same(layer.experts.state_dict(), before)
-    assert (layer.gate.weight.dtype, layer.gate.e_score_correction_bias.dtype) == (torch.bfloat16, torch.float32)
-    assert all(tensor.is_meta for tensor in layer.to("meta").state_dict().values())
+CASTS = {
+    "bfloat16": lambda module: module.bfloat16(),
+    "half": lambda module: module.half(),
+    "float": lambda module: module.float(),
+    "to": lambda module: module.to("cpu", torch.bfloat16),
+    "type": lambda module: module.type(torch.bfloat16),
+    "type fp32": lambda module: module.type(torch.float32),
+    "type by name": lambda module: module.type("torch.HalfTensor"),
+    "channels last": lambda module: module.to(memory_format=torch.channels_last),
+    "share": lambda module: module.share_memory(),
+}
+
+
+def with_every_exact_tensor(format, bias_dtype=torch.float32):
+    placement = turnout.Placement(map=torch.tensor([3, 2, 1, 0]))
+    experts = testing.random_experts(4, HIDDEN, 64, format=format, bias=True, placement=placement)
+    tensors = {"choice_bias": torch.tensor([-0.03, 0.0123, 0.3, 1e-3], dtype=bias_dtype)}
+    tensors |= {"router_weight": testing.random_rows(4, HIDDEN) / 8, "expert_table": torch.tensor([[0, 1], [2, 3]])}
+    return MoE.from_layer(turnout.LoadedLayer(experts=experts, router=Router(2, score="sigmoid"), **tensors))
+
+
+def exact_tensors(layer):
+    state = layer.state_dict()
+    return {key: state[key].clone() for key in state if not key.endswith(("proj_bias", "gate.weight"))}
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_casts_spare_codes_scales_tables_and_the_choice_bias(format, prepared):
+    source = with_every_exact_tensor(format)
+    before = exact_tensors(source)
+    if prepared:
+        source.experts.prepare()
+    for name, cast in CASTS.items():
+        layer = cast(torch.nn.Sequential(copy.deepcopy(source)))[0]
+        assert_same(exact_tensors(layer), before)
+        assert (
+            layer.gate.weight.dtype
+            == layer.experts.down_proj_bias.dtype
+            == cast(torch.nn.Linear(1, 1).bfloat16()).bias.dtype
+        ), name
+        assert torch.equal(*(each.experts.as_experts().down.decode(1, torch.float32) for each in (layer, source)))
+    moved = source.to("meta", torch.float16).state_dict()
+    assert all(moved[key].is_meta and moved[key].dtype == before[key].dtype for key in before)
+
+
+@pytest.mark.parametrize("name", ["experts.down_proj_scale", "gate.e_score_correction_bias"])
+def test_a_cast_behind_the_modules_back_is_refused(name):
+    layer = with_every_exact_tensor("int4")
+    tensor = layer.state_dict(keep_vars=True)[name]
+    tensor.data = tensor.data.half()
+    with pytest.raises(TypeError, match=f"{name.partition('.')[2]}: expected dtype .* as a cast damages it"):
+        layer(X, token_ids=torch.arange(12) % 2)
+
+
+@pytest.mark.parametrize("way", ["from_layer", "assign", "swap", "attribute"])
+def test_the_choice_bias_is_fp32_however_it_was_stored(way):
+    layer, key = with_every_exact_tensor("dense", torch.bfloat16), "gate.e_score_correction_bias"
+    stored = layer.gate.e_score_correction_bias.bfloat16()
+    if way == "attribute":
+        layer.gate.e_score_correction_bias = stored
+    elif way != "from_layer":
+        torch.__future__.set_swap_module_params_on_conversion(way == "swap")
+        try:
+            layer.load_state_dict({key: stored.clone()}, strict=False, assign=True)
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+    assert_same({key: layer.state_dict()[key]}, {key: stored.float()})
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("format", "key"), [("fp8_block", "down_proj_scale_inv"), ("int4", "down_proj_scale")])
+def test_scales_load_from_another_dtype_only_if_they_keep_their_values(format, key, assign):
+    module = quantized(format).experts.prepare()
+    held = module.state_dict()[key]
+    module.load_state_dict({key: torch.full(held.shape, 0.375).half()}, strict=False, assign=assign)
+    assert_same({key: module.state_dict()[key]}, {key: torch.full_like(held, 0.375)})
+    if held.dtype != torch.float32:
+        with pytest.raises(RuntimeError, match=f"{key}: expected torch.bfloat16"):
+            module.load_state_dict({key: torch.full(held.shape, 0.3).half()}, strict=False, assign=assign)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("nvfp4", {}), ("int4", {"block": (1, 32), "zero_point": True}), ("fp8_block", {"block": (1, None)})],
+)
+def test_quantize_takes_the_options_of_the_function_and_rounds_once(format, options):
+    module = quantized("dense").experts
+    expected = module.as_experts().map(lambda weight: turnout.quantize(weight, format, **options))
+    assert_same(module.quantize(format, **options).state_dict(), ExpertsModule(expected).state_dict())
+    assert not any(each.requires_grad for each in module.parameters())
+    bias = module.down_proj_bias
+    before = list(module.prepare().parameters())
+    module.quantize(format).quantize(format, **options)
+    assert all(a is b for a, b in zip(before, module.parameters(), strict=True)) and module.down_proj_bias is bias
+    if options:
+        assert module.quantize(format, block=(1, 64)).as_experts().gate_up.block == (1, 64)
+
+
+def test_one_global_scale_for_each_expert_can_be_loaded_over():
+    source = quantized("nvfp4").experts
+    module = ExpertsModule(
+        copy.deepcopy(source).as_experts().map(lambda each: replace(each, global_scale=torch.ones(4)))
+    )
+    module.load_state_dict(source.state_dict())
+    assert_same(module.state_dict(), source.state_dict())
 
 
 def test_fp8_scales_load_from_e8m0_but_not_from_plain_bytes():
@@ -182,6 +281,8 @@ def test_compiles_under_autocast():
         ("mask", lambda layer: layer(X, return_loss=True, mask=torch.ones(5, dtype=torch.bool))),
         ("return_loss", lambda layer: layer(X, mask=torch.ones(12, dtype=torch.bool))),
         ("format", lambda layer: layer.experts.quantize("mxfp4")),
+        ("block", lambda layer: layer.experts.quantize("fp8_block", block=(0, 1))),
+        ("zero_point", lambda layer: layer.experts.quantize("fp8_block", zero_point=True)),
     ],
 )
 def test_bad_input(name, call):

@@ -1,6 +1,6 @@
 """An `Experts` as a module: its tensors are parameters, named and saved as checkpoints have them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,10 +12,13 @@ from ..errors import bad_value, check_choice, check_type
 from ..formats import FORMATS, PACKED, QUANTIZED, STORED, stored_name
 from ..functional import apply_experts
 from ..routing import Routing
+from ..tracing import refuse_jit_trace
 from ..weights import Experts, Lora, Weight, has_lora, projections
+from .members import children_of
 from .pinned import PinnedDtypes
 
 _FROZEN = (*QUANTIZED, *PACKED)
+BlockOption = tuple[int | None, int | None] | None
 
 
 class ExpertsModule(PinnedDtypes):
@@ -33,22 +36,24 @@ class ExpertsModule(PinnedDtypes):
             raise bad_value("experts", "weights without LoRA, which `add_lora` adds to a module", "some with it")
         if experts.activation_table is not None:
             raise NotImplementedError("A module is not built for experts with an activation_table")
+        self._placement = experts.placement
+        self._names: tuple[str, ...] = ()
         self._hold(experts)
         self.shared = None if experts.shared is None else ExpertsModule(experts.shared)
-        self._placement = experts.placement
         self.register_buffer("placement_map", getattr(experts.placement, "map", None))
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`apply_experts` for x [T, H], and ids and weights [T, K]. The result has the dtype of x."""
+        refuse_jit_trace()
         return apply_experts(x, Routing(expert_ids, weights), self.as_experts(), out_dtype=x.dtype)
 
     def as_experts(self) -> Experts:
         """The parameters as they are now, LoRA included, for the functional API."""
         placement = self._placement
         if placement is not None and placement.map is not None:
-            placement = replace(placement, map=self._buffers["placement_map"])
+            placement = replace(placement, map=self._checked("placement_map"))
         shared = None if self.shared is None else self.shared.as_experts()
-        weights = self._weights(self._tensors(), self._format, self._modules.get("adapter"))
+        weights = self._weights(self._tensors(), self._format, children_of(self).get("adapter"))
         return Experts(*weights, placement=placement, shared=shared, **self._options)
 
     def prepare(self) -> Self:
@@ -63,12 +68,15 @@ class ExpertsModule(PinnedDtypes):
             self.shared.unprepare()
         return self._become(unprepare(self._routed()))
 
-    def quantize(self, format: str) -> Self:
-        """Rounds the routed experts as `turnout.quantize` does, in place, unless they have that format already."""
-        check_format(self._routed(), format)
-        if stored_name(self._format) == format:
-            return self
-        return self._become(unprepare(self._routed()).map(lambda weight: quantize(weight, format)))
+    def quantize(self, format: str, *, block: BlockOption = None, zero_point: bool = False) -> Self:
+        """Rounds the routed experts as `turnout.quantize` does, in place, unless they are stored that way already.
+
+        With neither option, any block and zero points of that format are kept.
+        """
+        if needs_rounding(self._routed(), format, block, zero_point):
+            source = unprepare(self._routed())
+            self._hold(source.map(lambda weight: quantize(weight, format, block=block, zero_point=zero_point)))
+        return self
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self._routed().down.shape
@@ -79,8 +87,8 @@ class ExpertsModule(PinnedDtypes):
         return Experts(*self._weights(self._tensors(), self._format), **self._options)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        """Read as attributes, since FSDP and parametrisations take tensors out of `_parameters`."""
-        return {name: getattr(self, name) for name in self._names}
+        """Read as attributes, since FSDP and parametrisations put other tensors in the parameters' place."""
+        return {name: self._checked(name) for name in self._names}
 
     def _weights(self, tensors: Any, format: str, adapter: Any = None) -> tuple[Any, Weight]:
         """`gate_up` and `down`."""
@@ -97,20 +105,20 @@ class ExpertsModule(PinnedDtypes):
         return self
 
     def _hold(self, experts: Experts) -> None:
-        self._format, self._options = experts.down.format, _options_of(experts)
+        before, tensors = {name: getattr(self, name) for name in self._names}, _tensors_of(experts)
+        was_frozen = bool(before) and self._format in _FROZEN
+        for name in before:
+            delattr(self, name)
+        self._format, self._options, self._names = experts.down.format, _options_of(experts), tuple(tensors)
         self._blocks = {name: weight.block for name, weight in named_projections(experts).items()}
-        self._parameters.clear()
-        tensors = _tensors_of(experts)
-        self._names = tuple(tensors)
         for name, tensor in tensors.items():
-            self.register_parameter(
-                name, torch.nn.Parameter(tensor.detach(), requires_grad=self._format not in _FROZEN)
-            )
-
-    def _pinned(self) -> Iterable[torch.Tensor | None]:
-        if self._format not in _FROZEN:
-            return ()
-        return [tensor for name, tensor in self._parameters.items() if not name.endswith("_bias")]
+            if not (was_frozen and tensor is before.get(name)):  # a bias that was unfrozen goes on training
+                held = tensor.contiguous() if 0 in tensor.stride() else tensor  # loading writes to every element
+                tensor = torch.nn.Parameter(held.detach(), requires_grad=self._format not in _FROZEN)
+            setattr(self, name, tensor)
+        self._pinned = {name: tensor.dtype for name, tensor in tensors.items() if _is_exact(name, self._format)}
+        if self._placement is not None and self._placement.map is not None:
+            self._pinned["placement_map"] = self._placement.map.dtype
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -125,10 +133,13 @@ class ExpertsModule(PinnedDtypes):
         else:  # a prepared parameter's own name and shape are no guide
             saved = _tensors_of(unprepare(self._routed().map(lambda weight: weight.map(_on_meta))))
         given = {name: state_dict[prefix + name] for name in saved if prefix + name in state_dict}
+        exact = {name: saved[name].dtype for name in given if _is_exact(name, self._format)}
         *_, missing, _, errors = rest
-        if problems := [prefix + text for name in given if (text := _problem(name, given[name], saved[name]))]:
-            errors.extend(problems)
+        if problems := [text for name in given if (text := _problem(name, given[name], saved[name], name in exact))]:
+            errors.extend(prefix + text for text in problems)
             return
+        given |= {name: given[name].to(dtype) for name, dtype in exact.items()}  # `assign=True` would not convert
+        state_dict = state_dict | {prefix + name: tensor for name, tensor in given.items()}
         if self._format in PACKED:
             missing.extend(prefix + name for name in saved if name not in given)
             others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in saved}
@@ -149,25 +160,46 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("meta")
 
 
-def _problem(name: str, tensor: Any, saved: torch.Tensor) -> str | None:
-    """Copying would cast values to codes without a word."""
+def _is_exact(name: str, format: str) -> bool:
+    """Whether this tensor holds codes, scales or zero points."""
+    return format in _FROZEN and not name.endswith("_bias")
+
+
+def _problem(name: str, tensor: Any, saved: torch.Tensor, is_exact: bool) -> str | None:
+    """Copying would cast values to codes, or round scales, without a word."""
     if not isinstance(tensor, torch.Tensor):
         return f"{name}: expected a tensor, got {type(tensor).__name__}"
-    is_e8m0_scale = tensor.dtype == torch.float8_e8m0fnu and name.endswith("_scale_inv")
-    are_codes = saved.itemsize == 1 or (tensor.itemsize == 1 and not is_e8m0_scale)
-    if tensor.shape != saved.shape or (are_codes and tensor.dtype != saved.dtype):
+    if tensor.shape != saved.shape or not _converts(tensor, saved.dtype, is_exact):
         return f"{name}: expected {saved.dtype} {list(saved.shape)}, got {tensor.dtype} {list(tensor.shape)}"
     return None
 
 
-def check_format(experts: Experts, format: str) -> None:
-    """That the experts can be quantised to it."""
+def _converts(tensor: torch.Tensor, dtype: torch.dtype, is_exact: bool) -> bool:
+    if tensor.dtype == dtype:
+        return True
+    is_e8m0_scale = is_exact and tensor.dtype == torch.float8_e8m0fnu
+    if dtype.itemsize == 1 or (tensor.itemsize == 1 and not is_e8m0_scale):
+        return False
+    if not is_exact or dtype == torch.float32 or tensor.is_meta:
+        return True
+    return torch.allclose(tensor.to(dtype).double(), tensor.double(), rtol=0, atol=0, equal_nan=True)
+
+
+def needs_rounding(experts: Experts, format: str, block: BlockOption, zero_point: bool) -> bool:
+    """False if the routed experts are stored that way already. It raises if they cannot be quantised to it."""
     check_choice("format", format, QUANTIZED)
+    held = [unprepare(weight.map(_on_meta)) for weight in projections(experts)]
     try:
-        for weight in projections(experts):
-            quantize(torch.empty(weight.shape, device="meta"), format)
+        wanted = [quantize(weight, format, block=block, zero_point=zero_point) for weight in held]
     except ValueError as error:
+        if str(error).startswith(("block", "zero_point")):
+            raise
         raise bad_value("format", "one that fits these experts", f"{format!r} ({error})") from error
+    if held[0].format != format or (block is None and not zero_point):
+        return held[0].format != format
+    return any(
+        (a.block, a.zero_point is None) != (b.block, b.zero_point is None) for a, b in zip(held, wanted, strict=True)
+    )
 
 
 def lora_of(adapter: Any, name: str) -> Lora | None:

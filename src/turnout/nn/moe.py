@@ -1,6 +1,5 @@
 """The whole block as a module: the router's projection, the experts, and the load-balancing loss."""
 
-from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -12,10 +11,12 @@ from ..errors import bad_value, check_choice, check_int, check_tensor, check_typ
 from ..formats import dense
 from ..functional import apply_experts, moe, route
 from ..routing import MAX_EXPERTS, Router
+from ..tracing import refuse_jit_trace
 from ..weights import Experts, Weight
 from .experts import ExpertsModule
 from .pinned import PinnedDtypes
 
+_CHOICE_BIAS = "e_score_correction_bias"
 _LOG_SCORES = {  # up to a constant for each token
     "softmax": lambda logits: logits,
     "sigmoid": F.logsigmoid,
@@ -110,6 +111,7 @@ class MoE(torch.nn.Module):
             mask: bool [...]; the loss counts only tokens where it is true.
             options: those of `apply_experts`.
         """
+        refuse_jit_trace()
         check_type("x", x, torch.Tensor)
         if x.ndim == 0:
             raise bad_value("x", "shape [..., H]", [])
@@ -135,7 +137,7 @@ class MoE(torch.nn.Module):
             router=self.router,
             router_weight=self.gate.weight,
             router_bias=self.gate.bias,
-            choice_bias=self.gate.e_score_correction_bias,
+            choice_bias=self.gate.choice_bias(),
             expert_table=self.gate.tid2eid,
             shared_gate=None if self.shared_expert_gate is None else self.shared_expert_gate.weight[0],
         )
@@ -160,11 +162,26 @@ class _Gate(PinnedDtypes):
         super().__init__()
         self.weight = torch.nn.Parameter(weight.detach())
         self.bias = None if bias is None else torch.nn.Parameter(bias.detach())
-        self.register_buffer("e_score_correction_bias", choice_bias)
+        self._pinned = {_CHOICE_BIAS: torch.float32}  # its steps are far below what bf16 resolves
+        if expert_table is not None:
+            self._pinned["tid2eid"] = expert_table.dtype
+        self.register_buffer(_CHOICE_BIAS, None)
+        self.e_score_correction_bias = choice_bias
         self.register_buffer("tid2eid", expert_table)
+        self.register_load_state_dict_post_hook(_widen_choice_bias)
 
-    def _pinned(self) -> Iterable[torch.Tensor | None]:
-        return (self.e_score_correction_bias,)  # its steps are far below what bf16 resolves
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == _CHOICE_BIAS and isinstance(value, torch.Tensor) and value.dtype != torch.float32:
+            value = value.detach().float()
+        super().__setattr__(name, value)
+
+    def choice_bias(self) -> torch.Tensor | None:
+        return self._checked(_CHOICE_BIAS)
+
+
+def _widen_choice_bias(gate: _Gate, incompatible_keys: Any) -> None:
+    """Loading by swapping tensors goes past `__setattr__`."""
+    gate.e_score_correction_bias = gate.e_score_correction_bias
 
 
 def _balance_loss(logits: torch.Tensor, ids: torch.Tensor, router: Router, mask: torch.Tensor | None) -> torch.Tensor:

@@ -9,9 +9,10 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from ...errors import bad_value, check_type
 from ...functional import apply_experts
 from ...nn import ExpertsModule
-from ...nn.experts import check_format
+from ...nn.experts import BlockOption, needs_rounding
 from ...nn.hosts import HOSTS
 from ...routing import Routing
+from ...tracing import refuse_jit_trace
 from ..huggingface import save_under_own_names
 from .experts import is_hooked, read_experts
 from .fast_path import run_directly
@@ -36,11 +37,13 @@ def register() -> None:
     watch_models()
 
 
-def quantize_experts(model: PreTrainedModel, format: str) -> None:
-    """Replaces the model's routed experts, in place, with frozen ones in "fp8_block" or "mxfp4".
+def quantize_experts(
+    model: PreTrainedModel, format: str, *, block: BlockOption = None, zero_point: bool = False
+) -> None:
+    """Replaces the model's routed experts, in place, with frozen ones, rounded as `turnout.quantize` does.
 
-    Experts that have the format already keep their values. Those of a bf16 model are prepared. `from_pretrained`
-    refuses the result, once `register` has been called.
+    Experts that are stored that way already keep their values. Those of a bf16 or fp16 model are prepared.
+    `from_pretrained` refuses the result, once `register` has been called.
     """
     check_type("model", model, PreTrainedModel)
     if getattr(model.config, "distributed_config", None) is not None:
@@ -48,18 +51,19 @@ def quantize_experts(model: PreTrainedModel, format: str) -> None:
     names = [name for name, module in model.named_modules() if is_hooked(module) or isinstance(module, ExpertsModule)]
     if not names:
         raise bad_value("model", "one with experts that use transformers' experts hook", type(model).__name__)
+    changed = []
     for name in names:  # all are checked before the first is changed
         module = model.get_submodule(name)
         if hasattr(module, "adapter"):
             raise bad_value("model", "one without LoRA, which is added after quantising", f"an adapter on {name}")
         if any(parameter.is_meta for parameter in module.parameters()):
             raise bad_value("model", "one whose experts are in memory", f"{name} on the meta device, or offloaded")
-        check_format(_as_module(module).as_experts(), format)
-    for name in names:
-        module = model.get_submodule(name)
-        if is_hooked(module) or not _as_module(module).as_experts().down.format.startswith(format):
-            model.set_submodule(name, _as_module(module).quantize(format))
-            setattr(model.config, QUANTIZED, format)
+        if needs_rounding(_as_module(module).as_experts(), format, block, zero_point) or is_hooked(module):
+            changed.append(name)
+    for name in changed:
+        module = _as_module(model.get_submodule(name))
+        model.set_submodule(name, module.quantize(format, block=block, zero_point=zero_point))
+        setattr(model.config, QUANTIZED, format)
     prepare_experts(model)
     save_under_own_names(model)
 
@@ -73,5 +77,6 @@ def _forward(
 ) -> torch.Tensor:
     if (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
         return out
+    refuse_jit_trace()
     routing = Routing(top_k_index, top_k_weights)
     return apply_experts(hidden_states, routing, read_experts(module), out_dtype=hidden_states.dtype)

@@ -5,6 +5,7 @@ attributes, so it is cached on those, and `torch.compile` can work it out while 
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import product
 from types import SimpleNamespace
@@ -59,7 +60,7 @@ def _names_in(method: Any) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result
 def _search_once(*description: Any) -> Gate | None:
-    return _search(*description)
+    return _search_unseen(*description)
 
 
 class _StandIn(SimpleNamespace):
@@ -68,6 +69,12 @@ class _StandIn(SimpleNamespace):
 
 
 @lru_cache(maxsize=256)
+def _search_unseen(*description: Any) -> Gate | None:
+    """In a thread of its own, which the caller's tracer or dispatch mode does not reach."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_search, *description).result()
+
+
 def _search(apply_gate: Any, settings: Settings, act_fn: Any, act_settings: Settings | None) -> Gate | None:
     """`apply_gate` is None for experts without a gate. With `act_settings`, `act_fn` is a module's class."""
     magnitudes = torch.logspace(-2, 5, 64, dtype=torch.float64, device="cpu")
@@ -77,6 +84,7 @@ def _search(apply_gate: Any, settings: Settings, act_fn: Any, act_settings: Sett
         if act_settings is not None:
             act_fn = act_fn()
             vars(act_fn).update(act_settings)
+            act_fn = act_fn.forward  # torch.fx replaces every module's __call__, in all threads
         if apply_gate is not None:
             stand_in = _StandIn(**dict(settings), act_fn=act_fn)
             rows = {"gate_up": torch.cat((gate, up), 1), "interleaved": torch.stack((gate, up), 2).flatten(1)}

@@ -11,6 +11,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ...nn.experts import lora_of
 from ...nn.members import buffers_of, children_of, parameters_of
+from ...tracing import needs_op
 from ...weights import Experts, Lora, Weight
 from .activation_probe import Gate, activation_of, identify
 
@@ -112,7 +113,7 @@ def _codes_and_scale(module: Any, name: str) -> tuple[torch.Tensor, torch.Tensor
 
 
 def _can_read(tensor: torch.Tensor) -> bool:
-    if torch.compiler.is_compiling() or tensor.is_meta:
+    if needs_op([tensor]):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -13,11 +13,10 @@ from ...dispatch.calls import LayerCall
 from ...dispatch.selection import backend
 from ...nn.members import buffers_of, children_of, parameters_of
 from ...routing import Routing
+from ...tracing import needs_op
 from ...weights import Experts
 from .activation_probe import Gate, activation_of
 from .experts import read_gate
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def run_directly(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor | None:
@@ -27,9 +26,12 @@ def run_directly(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch
     held = parameters_of(module)
     if len(held) != 2 or buffers_of(module) or module.has_bias or "adapter" in children_of(module):
         return None
-    tensors, device = (x, ids, weights, held.get("gate_up_proj"), held.get("down_proj")), x.device
+    tensors: list[Any] = [x, ids, weights, held.get("gate_up_proj"), held.get("down_proj")]
+    if needs_op(tensors):  # as it is for a matrix that is missing
+        return None
+    device = x.device
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or tensor.device != device:
+        if tensor.device != device:
             return None
     gpu = gpu_of(device)
     if gpu is None or device.index != torch.cuda.current_device():

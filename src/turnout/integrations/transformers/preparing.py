@@ -12,7 +12,7 @@ from ...nn import ExpertsModule
 def prepare_experts(model: torch.nn.Module) -> None:
     if is_accelerate_available():
         _watch_offloading()
-    if model.dtype != torch.bfloat16:  # prepared weights take no other x
+    if model.dtype not in (torch.bfloat16, torch.float16):  # prepared weights take no other x
         return
     for module in model.modules():
         if isinstance(module, ExpertsModule) and not any(each.is_meta for each in module.parameters()):
