@@ -60,7 +60,7 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
 
 def plain(value: Any) -> Any:
     """A NumPy float or a member of an enum as the built-in that it derives from, which is all that kernels take."""
-    if type(value) in (str, int, float, bool):
+    if value.__class__ in (str, int, float, bool):  # torch.compile cannot guard on type() of a constant result
         return value
     if isinstance(value, str):
         return str.__str__(value)
