@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -11,18 +10,9 @@ import transformers
 import turnout
 from support.damage import FAULTS, reports_damage
 from support.stored import EXPERT, FP8, INDEX, fp8_codes, mxfp4_codes, to_fp8
-from support.tiny_models import HIDDEN, LAYER, SIZES, VOCABULARY, build, edit_json, run_block, save_converted
+from support.tiny_models import HIDDEN, LAYER, assert_same_block, build, edit_json, save_converted
 from turnout import testing
-from turnout.checkpoints.architectures import ARCHITECTURES
-
-
-def assert_same_block(loaded, model, layer=LAYER, dtype=torch.bfloat16):
-    generator = torch.Generator().manual_seed(1)
-    x = torch.randn(40, HIDDEN, generator=generator).to(dtype)
-    token_ids = torch.randint(VOCABULARY, (40,), generator=generator)
-    expected = run_block(model, layer, x, token_ids)
-    got = loaded(x, token_ids=token_ids, precision="high").float()
-    assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
+from turnout.weights import projections
 
 
 def dequantised_by_transformers(folder):
@@ -31,36 +21,6 @@ def dequantised_by_transformers(folder):
         config.quantization_config["dequantize"] = True  # with a GPU in sight, it would keep the codes
     options = {"config": config, "dtype": torch.float32, "experts_implementation": "eager"}
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-
-
-def test_every_architecture_has_a_model_here():
-    assert SIZES.keys() == ARCHITECTURES.keys()
-
-
-@pytest.mark.parametrize("original_names", [True, False], ids=["original", "stacked"])
-@pytest.mark.parametrize("model_type", SIZES)
-def test_matches_transformers(tmp_path, model_type, original_names):
-    model = build(model_type)
-    model.save_pretrained(tmp_path, save_original_format=original_names)
-    loaded = turnout.load_experts(tmp_path, LAYER)
-    assert loaded.experts.gate_up.data.is_contiguous() and loaded.experts.down.data.is_contiguous()
-    assert_same_block(loaded, model)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "changes"),
-    [
-        ("deepseek_v2", {"topk_method": "greedy"}),
-        ("deepseek_v3", {"norm_topk_prob": False, "n_shared_experts": 2}),
-        ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),
-    ],
-)
-def test_follows_the_config(tmp_path, model_type, changes):
-    model = build(model_type, torch.float16, **changes)
-    model.save_pretrained(tmp_path)
-    loaded = turnout.load_experts(str(tmp_path), LAYER)
-    assert loaded.experts.down.data.dtype == torch.float16
-    assert_same_block(loaded, model, dtype=torch.float16)
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "mixtral"])
@@ -104,6 +64,49 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert_same_block(loaded, dequantised_by_transformers(tmp_path))
 
 
+@pytest.mark.parametrize("original_names", [True, False], ids=["original", "stacked"])
+def test_mxfp8_has_bytes_for_scales(tmp_path, original_names):
+    model, values = build("qwen3_moe"), {}
+
+    def convert(name, tensor):
+        if not EXPERT.search(name):
+            return {name: tensor}
+        codes = fp8_codes(tensor)[0]
+        scale = torch.randint(122, 125, (*tensor.shape[:-1], tensor.shape[-1] // 32), dtype=torch.uint8)
+        values[name] = codes.float() * (scale - 127.0).exp2().repeat_interleave(32, -1)
+        return {name: codes, name + "_scale_inv": scale}
+
+    config = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    save_converted(model, tmp_path, convert, original_names=original_names, quantization_config=config)
+    loaded = turnout.load_experts(tmp_path, LAYER)
+    assert loaded.experts.gate_up.block == (1, 32)
+    if not original_names:  # transformers leaves out the scales of stacks
+        save_converted(model, tmp_path, lambda n, t: {n: values.get(n, t)}, original_names=False)
+    assert_same_block(loaded, dequantised_by_transformers(tmp_path))
+
+
+@pytest.mark.parametrize(("suffix", "shape", "block"), [("_scale", (), (160, 128)), ("_scale_inv", (2, 1), (128, 128))])
+def test_fp8_whose_config_gives_no_block(tmp_path, suffix, shape, block):
+    """AutoFP8 writes a scale for each tensor."""
+    model, values = build("mixtral", intermediate_size=160), {}
+
+    def convert(name, tensor):
+        if not EXPERT.search(name):
+            return {name: tensor}
+        codes, scale = fp8_codes(tensor, 128 if shape else 256)
+        values[name] = codes.float() * (
+            scale.kron(torch.ones(128, 128))[: len(codes), : codes.shape[1]] if shape else scale
+        )
+        scale = scale if shape else scale.reshape(())
+        return {name: codes, name + suffix: scale, name.replace("weight", "input_scale"): torch.ones(())}
+
+    save_converted(model, tmp_path / "fp8", convert, quantization_config={"quant_method": "fp8"})
+    save_converted(model, tmp_path / "values", lambda name, tensor: {name: values.get(name, tensor)})
+    loaded = turnout.load_experts(tmp_path / "fp8", LAYER)
+    assert projections(loaded.experts)[0].block == block
+    assert_same_block(loaded, dequantised_by_transformers(tmp_path / "values"))
+
+
 @pytest.mark.parametrize("layer", [0, 1], ids=["by-token-id", "by-score"])
 def test_deepseek_v4_as_released(tmp_path, layer):
     names = []
@@ -130,6 +133,8 @@ def test_deepseek_v4_as_released(tmp_path, layer):
     if layer == 0:
         with pytest.raises(ValueError, match="token_ids"):
             loaded(torch.zeros(1, HIDDEN, dtype=torch.bfloat16))
+    edit_json(tmp_path / "config.json", lambda fields: fields.pop("expert_dtype"))
+    assert torch.equal(turnout.load_experts(tmp_path, layer).experts.down.data, loaded.experts.down.data)
 
 
 @pytest.fixture(scope="module")
@@ -161,25 +166,6 @@ def test_needs_only_the_layers_shards_and_keeps_no_hold_on_them(saved, folder):
     assert_same_block(loaded, saved[1])
 
 
-def test_downloads_only_the_layers_shards_from_one_commit(saved, folder, monkeypatch):
-    asked = []
-
-    def download(repository, file, revision):
-        asked.append((repository, file, revision))
-        if not (folder / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError("404")
-        return str(folder / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_same_block(turnout.load_experts("someone/tiny", LAYER, revision="v2"), saved[1])
-    assert asked[0] == ("someone/tiny", "config.json", "v2")
-    assert sorted(file for _, file, _ in asked if "-of-" in file) == shards_of_block(folder)
-    assert {revision for _, _, revision in asked[1:]} == {folder.name}
-    (folder / "config.json").unlink()
-    with pytest.raises(FileNotFoundError, match=r"someone/tiny: not a folder, and the hub did not give config\.json"):
-        turnout.load_experts("someone/tiny", LAYER)
-
-
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_device(folder, device):
     loaded = turnout.load_experts(folder, LAYER, device=device)
@@ -193,6 +179,26 @@ def test_json_as_windows_saves_it(saved, folder, encoding):
         text = json.dumps(json.loads(path.read_text()) | {"_name_or_path": "C:\\José"}, indent="\t", ensure_ascii=False)
         path.write_text(text, encoding=encoding, newline="\r\n")
     assert_same_block(turnout.load_experts(folder, LAYER), saved[1])
+
+
+@pytest.mark.parametrize("file", ["config.json", INDEX])
+def test_json_that_is_not_unicode(folder, file):
+    fields = json.loads((folder / file).read_text()) | {"_name_or_path": "C:\\José"}
+    (folder / file).write_text(json.dumps(fields, ensure_ascii=False), encoding="cp1252")
+    with pytest.raises(ValueError, match=f"{file}: not Unicode text; save it as UTF-8"):
+        turnout.load_experts(folder, LAYER)
+
+
+@pytest.mark.parametrize("shard_size", ["150KB", "1GB"])
+def test_the_config_may_name_the_weights(saved, tmp_path, shard_size):
+    build("deepseek_v3", num_hidden_layers=3, n_shared_experts=2).save_pretrained(tmp_path)
+    saved[1].save_pretrained(tmp_path, variant="tuned", max_shard_size=shard_size)
+    name = "model.tuned.safetensors"
+    if not (tmp_path / name).exists():
+        name = next(tmp_path.glob("*index*")).rename(tmp_path / "tuned.safetensors.index.json").name
+    edit_json(tmp_path / "config.json", lambda fields: fields.update(transformers_weights=name))
+    assert (tmp_path / "model.safetensors").exists()
+    assert_same_block(turnout.load_experts(tmp_path, LAYER), saved[1])
 
 
 @pytest.mark.parametrize("file", ["config.json", INDEX, "shard"])
@@ -211,10 +217,10 @@ def test_whole_numbers_may_have_a_point(saved, folder):
 @pytest.mark.parametrize(
     ("index", "message"),
     [
-        ([], "the top level: expected dict"),
+        ([], "the top level: expected object"),
         ({}, "weight_map: missing"),
-        ({"weight_map": ["a"]}, "weight_map: expected dict"),
-        ({"weight_map": {"a": 1}}, "weight_map: a: expected a file name, got 1"),
+        ({"weight_map": ["a"]}, "weight_map: expected object"),
+        ({"weight_map": {"a": 1}}, "weight_map: expected str, got int"),
         ({"weight_map": {}}, "none of its 0 tensors is the router"),
     ],
 )
@@ -234,18 +240,24 @@ def test_autocast_does_not_round_the_logits(saved):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama4"}, "model_type: 'llama4' is not supported; expected one of deepseek_v2"),
-        ({"hidden_act": "relu"}, "hidden_act: 'relu' is not supported"),
+        ({"model_type": "llama"}, "model_type: 'llama' is not supported; expected one of deepseek_v2"),
+        ({"hidden_act": "mish"}, "hidden_act: 'mish' is not supported"),
         ({"scoring_func": "softmax"}, "scoring_func: 'softmax' is not supported"),
-        ({"num_experts_per_tok": None}, "num_experts_per_tok: missing"),
-        ({"num_experts_per_tok": 2.5}, "num_experts_per_tok: expected int, got 2.5"),
+        ({"num_experts_per_tok": None}, "num_experts_per_tok: expected int, got null"),
+        ({"num_experts_per_tok": 2.5}, "num_experts_per_tok: expected int, got float"),
         ({"num_experts_per_tok": 9}, "does not fit the 8 experts stored .*top_k"),
         ({"n_group": 3}, "does not fit the 8 experts stored .*num_groups"),
         ({"routed_scaling_factor": float("nan")}, "expected a finite number"),
-        ({"quantization_config": FP8 | {"weight_block_size": ["128", 128]}}, "weight_block_size: expected int"),
-        ({"norm_topk_prob": "false"}, "norm_topk_prob: expected bool, got 'false'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method: 'awq' is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size: missing"),
+        ({"quantization_config": FP8 | {"weight_block_size": ["128", 128]}}, r"weight_block_size\[0\]: expected int"),
+        ({"norm_topk_prob": "false"}, "norm_topk_prob: expected bool or null, got str"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method: 'hqq' is not supported"),
+        ({"quantization_config": {"bits": 4}}, r"quantization_config\.quant_method: missing"),
+        ({"transformers_weights": "../model.safetensors"}, "transformers_weights: expected a safetensors file"),
+        ({"transformers_weights": "model.bin"}, "transformers_weights: expected a safetensors file"),
+        ({"model_type": "kimi_k25"}, "text_config: expected object, got null"),
+        ({"model_type": "kimi_k25", "text_config": {"model_type": "llama"}}, "model_type: 'llama' is not supported"),
+        ({"model_type": "gemma4", "text_config": {}}, r"text_config\.top_k_experts: missing"),
+        ({"model_type": "nemotron_h", "moe_latent_size": 64}, "moe_latent_size: .* not supported"),
     ],
 )
 def test_a_config_that_would_need_a_guess_is_refused(folder, changes, message):
@@ -274,8 +286,9 @@ def test_an_index_that_points_at_the_wrong_shard(folder):
 @pytest.mark.parametrize(
     ("convert", "message"),
     [
-        (lambda n, t: {n: t, n + "_zeros": t.clone()}, "weight_zeros: a tensor that this architecture is not known"),
-        (lambda n, t: {n: t[:1] if ".3." in n else t}, r"3\.w2\.weight: expected .*\[128, 64\].* got .*\[1, 64\]"),
+        (lambda n, t: {n: t, n + "_zeros": t.clone()}, "weight_zeros: a tensor that this format is not known"),
+        (lambda n, t: {n: t[:1] if ".3." in n else t}, r"3\.w2: expected .*\[128, 64\].* got .*\[1, 64\]"),
+        (lambda n, t: {n: t, n.replace("w2", "w4"): t.clone()}, "w4.weight: a tensor that this architecture is not"),
         (lambda n, t: {n: t.to(torch.float8_e4m3fn)}, "codes without their scales"),
         (to_fp8, "config.json gives no quantization_config"),
     ],

@@ -176,5 +176,5 @@ def test_an_expert_of_another_shape_is_named(tmp_path):
         return {name: tensor[:1].clone() if "experts.5.up_proj" in name else tensor}
 
     save_converted(build("deepseek_v3"), tmp_path, convert)
-    with pytest.raises(ValueError, match=r"experts\.5: expected .*\[1, 128\]"):
+    with pytest.raises(ValueError, match=r"experts\.5\.up_proj: expected .*\[1, 128\]"):
         turnout.load_experts(tmp_path, LAYER, share=Share(0, 2, split="intermediate"))

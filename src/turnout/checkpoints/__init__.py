@@ -5,18 +5,8 @@ import os
 import torch
 
 from ..convert.sharding import Share
-from ..dispatch.calls import RouteCall
-from ..dispatch.checks import check_route
 from ..errors import check_int, check_type
-from ..formats import dense
-from ..routing import Gating
-from ..weights import Experts
-from .architectures import Architecture, read_architecture
-from .block import ROUTER, Block
-from .files import Checkpoint
-from .layer import IDS, LoadedLayer
-from .projections import as_experts, read_routed, read_shared
-from .shares import read_share
+from .layer import LoadedLayer
 
 
 def load_experts(
@@ -42,36 +32,7 @@ def load_experts(
     check_int("layer", layer, 0)
     if share is not None:
         check_type("share", share, Share)
-    device = torch.device(device)
-    checkpoint = Checkpoint(source, revision)
-    architecture = read_architecture(checkpoint.config_path)
-    block = Block(checkpoint, layer, device)
-    router_weight = block.load_checked(ROUTER, ("E", "H"), dense.DTYPES)
-    count, hidden = router_weight.shape
-    try:
-        check_route(RouteCall(Gating(router_weight.new_empty(0, count), architecture.router), None))
-    except ValueError as error:
-        raise ValueError(f"{checkpoint.config_path}: does not fit the {count} experts stored ({error})") from error
-    experts = _read_experts(block, architecture, count, share)
-    if (experts.total_experts, experts.hidden_size) != (count, hidden):
-        expected = [experts.total_experts, experts.hidden_size]
-        raise block.error(block.require(*ROUTER), f"expected shape {expected}, got {[count, hidden]}")
+    from .files import Checkpoint  # `import turnout` does without msgspec and the configs' schemas
+    from .loader import read_layer
 
-    parts = {}
-    if architecture.router_bias:
-        parts["router_bias"] = block.load_checked(["router.bias"], (count,), dense.DTYPES)
-    if block.find("gate.tid2eid"):
-        parts["expert_table"] = block.load_checked(["gate.tid2eid"], ("vocabulary", architecture.router.top_k), IDS)
-    elif architecture.choice_bias:
-        parts["choice_bias"] = block.load_checked(["gate.e_score_correction_bias", "gate.bias"], (count,), dense.DTYPES)
-    if architecture.shared_gate:
-        parts["shared_gate"] = block.load_checked(["shared_expert_gate.weight"], (1, hidden), dense.DTYPES)[0]
-    block.check_all_read()
-    return LoadedLayer(experts=experts, router=architecture.router, router_weight=router_weight, **parts)
-
-
-def _read_experts(block: Block, architecture: Architecture, count: int, share: Share | None) -> Experts:
-    shared = read_shared(block, architecture) if architecture.shared else None
-    if share is not None:
-        return read_share(block, architecture, count, share, shared)
-    return as_experts(block, architecture, read_routed(block, architecture, count), shared)
+    return read_layer(Checkpoint(source, revision), layer, torch.device(device), share)

@@ -1,64 +1,96 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub. Each is fetched and opened when first needed."""
 
 import os
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from safetensors import SafetensorError
 
 from ..errors import bad_type, bad_value
-from .reading import existing, json_fields, open_tensors
+from .config import read_config
+from .quantization import ProducerConfig, read_quantization
+from .reading import existing, naming, open_tensors, read_json
+from .schemas import parse
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, Annotated[str, msgspec.Meta(min_length=1)]]
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self._path, self.first = path, existing(path / CONFIG)
+
+    def find(self, file: str) -> Path | None:
+        return self.fetch(file) if os.path.lexists(self._path / file) else None
+
+    at_hand = find
+
+    def fetch(self, file: str) -> Path:
+        return existing(self._path / file)
 
 
 class Checkpoint:
     def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
         if not isinstance(source, str | os.PathLike):
             raise bad_type("source", "a folder or a hub id", type(source).__name__)
-        self.source = os.fspath(source)
-        self._folder = _folder_of(source)
-        self._revision = revision
-        self._opened: dict[str, Any] = {}
-        if self._folder is not None and revision is not None:
+        self.source, folder = os.fspath(source), _folder_of(source)
+        if folder is None:
+            from .hub import HubFiles  # slow to import, and a folder does not need it
+
+            self._files: _Folder | HubFiles = HubFiles(self.source, revision, CONFIG)
+        elif revision is not None:
             raise bad_value("revision", "None for a folder", repr(revision))
-        self.config_path = self._fetch(CONFIG)
-        if self._folder is None:
-            self._revision = self.config_path.parent.name  # the commit, so that all files are of one version
+        else:
+            self._files = _Folder(folder)
+        self._opened: dict[str, Any] = {}
+        self.config_path = self._files.first
+        self.config = read_config(self.config_path)
+
+    @cached_property
+    def quantization(self) -> tuple[Path, ProducerConfig | None]:
+        """With the file that states it. Older exports of ModelOpt have one of their own."""
+        if self.config.quantization is not None or (path := self._files.find(MODELOPT_CONFIG)) is None:
+            return self.config_path, self.config.quantization
+        fields = read_json(path)
+        with naming(path):
+            return path, read_quantization(fields)
 
     def locate_tensors(self) -> tuple[Path, dict[str, str]]:
         """The file that lists the tensors, and the name of the file that holds each."""
-        try:
-            return self._fetch(SINGLE), dict.fromkeys(self._open(SINGLE).keys(), SINGLE)
-        except FileNotFoundError as no_single:
-            try:
-                path = self._fetch(INDEX)
-            except FileNotFoundError as no_index:
-                raise FileNotFoundError(f"found no safetensors weights. {no_single}. {no_index}") from no_index
-        with json_fields(path) as index:
-            files = index.get("weight_map", dict)
-            for name, file in files.items():
-                if not isinstance(file, str) or not file:
-                    raise bad_value(f"weight_map: {name}", "a file name", repr(file))
-        return path, files
+        listing = self.config.weights_file or self._usual_listing()
+        path = self._files.fetch(listing)
+        if not listing.endswith(".json"):
+            return path, dict.fromkeys(self._open(listing).keys(), listing)
+        fields = read_json(path)
+        with naming(path):
+            return path, parse(fields, _Index).weight_map
 
     def read(self, file: str, name: str) -> torch.Tensor:
         """The result may be a view of the file."""
         try:
             return self._open(file).get_tensor(name)
         except SafetensorError as error:
-            raise ValueError(f"{self._fetch(file)}: cannot read {name} ({error})") from error
+            raise ValueError(f"{self._files.fetch(file)}: cannot read {name} ({error})") from error
+
+    def _usual_listing(self) -> str:
+        for look in (self._files.at_hand, self._files.find):  # so that a cached model needs no request
+            for file in (SINGLE, INDEX):
+                if look(file):
+                    return file
+        absent = ". ".join(f"{self.config_path.parent / file}: no such file" for file in (SINGLE, INDEX))
+        raise FileNotFoundError(f"found no safetensors weights. {absent}")
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:
-            self._opened[file] = open_tensors(self._fetch(file))
+            self._opened[file] = open_tensors(self._files.fetch(file))
         return self._opened[file]
-
-    def _fetch(self, file: str) -> Path:
-        if self._folder is None:
-            return _download(self.source, file, self._revision)
-        return existing(self._folder / file)
 
 
 def _folder_of(source: str | os.PathLike[str]) -> Path | None:
@@ -71,12 +103,3 @@ def _folder_of(source: str | os.PathLike[str]) -> Path | None:
     if isinstance(source, str) and source.count("/") == 1 and source[0].isalnum():
         return None
     raise FileNotFoundError(f"{path}: no such folder")
-
-
-def _download(repository: str, file: str, revision: str | None) -> Path:
-    import huggingface_hub as hub  # slow to import, and a folder does not need it
-
-    try:
-        return Path(hub.hf_hub_download(repository, file, revision=revision))
-    except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError, hub.errors.HFValidationError) as error:
-        raise FileNotFoundError(f"{repository}: not a folder, and the hub did not give {file} ({error})") from error

@@ -24,6 +24,9 @@ class LoadedLayer:
         choice_bias: [E], added to the scores for the choice only.
         expert_table: [vocabulary, K], in layers that choose by token id: `expert_ids=expert_table[token_ids]`.
         shared_gate: [H], where the shared expert is gated: `shared_scale=sigmoid(x @ shared_gate)`.
+        expert_scale: [E], which multiplies the routes' weights.
+        norm_weight, norm_eps: [H] and a number, where the block begins with an RMS norm. The router then takes
+            `rms_norm(x, eps=norm_eps)`, and the experts take that times `norm_weight`.
     """
 
     experts: Experts
@@ -33,6 +36,9 @@ class LoadedLayer:
     choice_bias: torch.Tensor | None = None
     expert_table: torch.Tensor | None = None
     shared_gate: torch.Tensor | None = None
+    expert_scale: torch.Tensor | None = None
+    norm_weight: torch.Tensor | None = None
+    norm_eps: float = 1e-6
 
     def __call__(self, x: torch.Tensor, *, token_ids: torch.Tensor | None = None, **options: Any) -> torch.Tensor:
         """The block's output for x [T, H], with logits in fp32. `options` go to `moe`."""
@@ -46,11 +52,16 @@ def moe_arguments(layer: LoadedLayer, x: torch.Tensor, token_ids: torch.Tensor |
     exact = x.float()
     bias = None if layer.router_bias is None else layer.router_bias.float()
     with _without_autocast(x.device):  # logits in 16 bits would choose other experts
+        if layer.norm_weight is not None:
+            exact = torch.nn.functional.rms_norm(exact, (hidden,), eps=layer.norm_eps)
+            x = (exact * layer.norm_weight).to(x.dtype)
         logits = torch.nn.functional.linear(exact, layer.router_weight.float(), bias)
         shared_scale = None if layer.shared_gate is None else (exact @ layer.shared_gate.float()).sigmoid()
     arguments = {"x": x, "logits": logits, "router": layer.router, "experts": layer.experts}
     if layer.choice_bias is not None:
         arguments["choice_bias"] = layer.choice_bias
+    if layer.expert_scale is not None:
+        arguments["expert_scale"] = layer.expert_scale
     if layer.expert_table is not None:
         if token_ids is None:
             raise bad_value("token_ids", "a tensor [T], as this layer chooses its experts by token id", None)

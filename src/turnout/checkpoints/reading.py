@@ -1,7 +1,7 @@
 """Opening one JSON or safetensors file. What is wrong with it is reported with its path and the cause."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,50 +17,6 @@ _STAND_INS = {
     bytes(16): "damaged, with zeros in place of its contents",
     UNFINISHED.lower(): "a save to this folder was interrupted, so its files do not belong together; save it again",
 }
-
-
-class Fields:
-    """Checked access to a JSON object. A field that has no `default` must be there, and null counts as missing."""
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields = fields
-
-    def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """A dot in `key` steps into an object."""
-        value = self.find(key)
-        if value is None:
-            value = default
-        if value is None:
-            raise ValueError(f"{key}: missing")
-        return of_kind(key, value, kind)
-
-    def choose(self, key: str, choices: Collection[str], default: str | None = None) -> str:
-        value = self.get(key, str, default)
-        if value not in choices:
-            raise ValueError(f"{key}: {value!r} is not supported; expected one of {', '.join(sorted(choices))}")
-        return value
-
-    def find(self, key: str) -> Any:
-        value: Any = self._fields
-        for step in key.split("."):
-            value = value.get(step) if isinstance(value, dict) else None
-        return value
-
-
-def of_kind(name: str, value: Any, kind: type) -> Any:
-    """JSON has one kind of number, so tools write 2 and 2.0 for each other."""
-    if (kind, type(value)) == (int, float) and value.is_integer():
-        return int(value)
-    if type(value) is not kind and (kind, type(value)) != (float, int):
-        raise ValueError(f"{name}: expected {kind.__name__}, got {value!r:.80}")
-    return value
-
-
-@contextmanager
-def json_fields(path: Path) -> Iterator[Fields]:
-    found = read_json(path)
-    with naming(path):
-        yield Fields(of_kind("the top level", found, dict))
 
 
 def read_json(path: Path) -> Any:

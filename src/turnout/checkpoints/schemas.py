@@ -18,7 +18,9 @@ def parse(fields: Any, schema: type[_Schema], name: str = "") -> _Schema:
         found = _PROBLEM.fullmatch(str(error))
         assert found is not None
         field = f"{name}{found['at'] or ''}.{found['missing'] or ''}".replace("[...]", "").strip(".")
-        problem = (found["problem"] or "missing").replace("`", "").replace("Expected", "expected")
+        problem = (
+            (found["problem"] or "missing").replace("`", "").replace("Expected", "expected").replace(" | ", " or ")
+        )
         raise ValueError(f"{field or 'the top level'}: {problem}") from error
 
 

@@ -92,6 +92,9 @@ class MoE(torch.nn.Module):
         self.gate = _Gate(layer.router_weight, layer.router_bias, layer.choice_bias, layer.expert_table)
         self.experts = ExpertsModule(layer.experts)
         self.shared_expert_gate = None if layer.shared_gate is None else _Gate(layer.shared_gate[None])
+        self.expert_scale = None if layer.expert_scale is None else torch.nn.Parameter(layer.expert_scale.detach())
+        self.norm_weight = None if layer.norm_weight is None else torch.nn.Parameter(layer.norm_weight.detach())
+        self.norm_eps = layer.norm_eps
 
     def forward(
         self,
@@ -140,6 +143,9 @@ class MoE(torch.nn.Module):
             choice_bias=self.gate.choice_bias(),
             expert_table=self.gate.tid2eid,
             shared_gate=None if self.shared_expert_gate is None else self.shared_expert_gate.weight[0],
+            expert_scale=self.expert_scale,
+            norm_weight=self.norm_weight,
+            norm_eps=self.norm_eps,
         )
 
     def extra_repr(self) -> str:

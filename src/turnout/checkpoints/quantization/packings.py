@@ -1,0 +1,25 @@
+"""Moving 4-bit codes from a producer's order to ours, which is two inputs to a byte, the even one low."""
+
+import torch
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight columns lies
+
+
+def as_bytes(words: torch.Tensor) -> torch.Tensor:
+    return words.contiguous().view(torch.uint8)
+
+
+def unpack(packed: torch.Tensor) -> torch.Tensor:
+    """Along the last axis, the lowest nibble first."""
+    pairs = as_bytes(packed)
+    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+
+
+def unpack_awq(words: torch.Tensor) -> torch.Tensor:
+    return unpack(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2)
+
+
+def pack(codes: torch.Tensor) -> torch.Tensor:
+    if codes.shape[-1] % 2:
+        raise ValueError(f"expected an even number of inputs, got {codes.shape[-1]}")
+    return codes[..., 0::2] | codes[..., 1::2] << 4
