@@ -24,13 +24,15 @@ def read_routed(block: MoeBlock, architecture: Architecture, count: int, hidden:
         return join([whole if share is None else cut(whole, share)], block.device)
     modules, placement = [f"experts.{expert}" for expert in range(count)], Placement(total=count)
     if share is None:
-        return _stack(map(_fused, _read_each(block, architecture, modules)), count, block.device)
+        return stack_experts(map(_fused, _read_each(block, architecture, modules)), count, block.device)
     if share.split == "intermediate":
         each = _read_each(block, architecture, modules)
-        return _stack((cut(replace(expert, placement=placement), share) for expert in each), count, block.device)
+        return stack_experts((cut(replace(expert, placement=placement), share) for expert in each), count, block.device)
     held = held_experts(share, count)
     block.skip(modules[: held.start] + modules[held.stop :])
-    routed = _stack(map(_fused, _read_each(block, architecture, modules[held])), len(modules[held]), block.device)
+    routed = stack_experts(
+        map(_fused, _read_each(block, architecture, modules[held])), len(modules[held]), block.device
+    )
     return replace(routed, placement=replace(placement, offset=held.start, adds_shared=share.rank == 0))
 
 
@@ -100,7 +102,7 @@ def _fused(expert: Experts) -> Experts:
     return replace(expert, gate_up=fuse_gate_up(*expert.gate_up)) if isinstance(expert.gate_up, tuple) else expert
 
 
-def _stack(experts: Iterator[Experts], count: int, device: torch.device) -> Experts:
+def stack_experts(experts: Iterator[Experts], count: int, device: torch.device) -> Experts:
     """Each goes to its place as it comes. The result has the first one's options."""
 
     def room(tensor: torch.Tensor) -> torch.Tensor:

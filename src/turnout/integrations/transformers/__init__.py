@@ -4,7 +4,6 @@ import torch
 from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from ...errors import bad_value, check_type
 from ...functional import apply_experts
@@ -16,9 +15,9 @@ from ...tracing import refuse_jit_trace
 from ..huggingface import save_under_own_names
 from .experts import is_hooked, read_experts
 from .fast_path import run_directly
+from .loading import QUANTIZED, watch_loading
 from .lora import HookedExperts
-from .mxfp4 import Chooser
-from .patches import QUANTIZED, watch_models
+from .patches import watch_models
 from .preparing import prepare_experts
 
 __all__ = ["quantize_experts", "register"]
@@ -33,7 +32,7 @@ def register() -> None:
     """
     ALL_EXPERTS_FUNCTIONS.register("turnout", _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("turnout", _forward)
-    AUTO_QUANTIZER_MAPPING["mxfp4"] = Chooser
+    watch_loading()
     watch_models()
 
 

@@ -7,6 +7,7 @@ import torch
 from ...errors import bad_value
 from ...nn.hosts import Host, Site
 from .experts import is_hooked, projection_shapes
+from .producers import ProducerQuantizer
 
 
 class HookedExperts(Host):
@@ -20,6 +21,9 @@ class HookedExperts(Host):
     def adapted(self, model: torch.nn.Module, modules: list[torch.nn.Module]) -> None:
         for module in filter(is_hooked, modules):
             module.register_forward_pre_hook(_require_turnout)
+        for module in model.modules():
+            if isinstance(quantizer := getattr(module, "hf_quantizer", None), ProducerQuantizer):
+                quantizer.has_adapter = True
 
 
 def _require_turnout(module: Any, args: Any = None) -> None:

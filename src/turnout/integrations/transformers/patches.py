@@ -1,4 +1,4 @@
-"""Two mistakes that transformers lets pass: asking for Turnout in vain, and loading experts that it cannot read."""
+"""Warns of a mistake that transformers lets pass: asking for Turnout in vain."""
 
 import warnings
 from collections.abc import Callable
@@ -9,8 +9,6 @@ from transformers import PreTrainedModel
 
 from ...nn import ExpertsModule
 from .experts import is_hooked
-
-QUANTIZED = "turnout_quantized_experts"  # a field of the config, so that it is saved with the model
 
 
 @cache
@@ -32,11 +30,6 @@ def _follow(name: str, check: Callable[..., None]) -> None:
 
 
 def _check_new_model(model: PreTrainedModel) -> None:
-    if hasattr(model.config, QUANTIZED) and model.device.type == "meta":  # as it is in from_pretrained
-        raise NotImplementedError(
-            f"{model.name_or_path}: saved after quantize_experts, which from_pretrained cannot read back. Load the "
-            "original model and quantise it again; load_state_dict then takes these weights."
-        )
     if model.config._experts_implementation == "turnout":
         _warn_of_unhooked_experts(model)
 

@@ -1,0 +1,173 @@
+"""Hands `from_pretrained` our quantizers, for the models that ask for Turnout and for no others.
+
+transformers' own tables of quantizers would not do: they are consulted without regard to the experts' implementation,
+and their config classes need the producers' packages. So three steps of loading are wrapped.
+"""
+
+import copy
+import re
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import cached_file
+
+from ...checkpoints.files import MODELOPT_CONFIG
+from ...checkpoints.quantization import read_quantization
+from ...checkpoints.reading import naming, read_json
+from .experts import is_hooked
+from .mxfp4 import Mxfp4Quantizer
+from .producers import ProducerQuantizer, TranslatedConfig
+from .quantizer import ExpertsQuantizer
+
+QUANTIZED = "turnout_quantized_experts"  # a field of the config, so that it is saved with the model
+_PRODUCERS = ("auto-round", "awq", "compressed-tensors", "gptq", "modelopt")
+_HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
+_QUANTIZED_KEY = re.compile(r"\.experts\..*(scale|qweight)")
+
+
+class _Request(NamedTuple):
+    """A call of `from_pretrained`."""
+
+    model_class: type[PreTrainedModel]
+    source: Any
+    options: dict[str, Any]
+
+
+_request: ContextVar[_Request] = ContextVar("request")
+
+
+@cache
+def watch_loading() -> None:
+    from_pretrained = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    stock_quantizer, load_weights = modeling_utils.get_hf_quantizer, PreTrainedModel._load_pretrained_model
+
+    @wraps(from_pretrained)
+    def note_request(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        token = _request.set(_Request(cls, pretrained_model_name_or_path, options))
+        try:
+            return from_pretrained(cls, pretrained_model_name_or_path, *args, **options)
+        finally:
+            _request.reset(token)
+
+    @wraps(stock_quantizer)
+    def choose(config: PreTrainedConfig, passed: Any, device_map: Any, *args: Any, **options: Any) -> Any:
+        request = _request.get(None)
+        quantizer = request and _our_quantizer(request, config, passed)
+        return (
+            (quantizer, config, device_map)
+            if quantizer
+            else stock_quantizer(config, passed, device_map, *args, **options)
+        )
+
+    @wraps(load_weights)
+    def load(
+        model: PreTrainedModel, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **options: Any
+    ) -> Any:
+        quantizer = load_config.hf_quantizer
+        translated = quantizer.take_state_dict() if isinstance(quantizer, ProducerQuantizer) else None
+        if translated is not None:
+            # Now an ordinary state dict. Told of a quantizer, transformers would skip some casts and all checks of
+            # shapes, and told of the files, it would read offloaded weights straight from them.
+            state_dict, checkpoint_files, load_config = translated, None, replace(load_config, hf_quantizer=None)
+        result = load_weights(model, state_dict, checkpoint_files, load_config, *args, **options)
+        if load_config.hf_quantizer is None and _asks_for_turnout(model.config):
+            _check_experts_loaded(result[0], is_translated=translated is not None, is_quantized=quantizer is not None)
+        return result
+
+    PreTrainedModel.from_pretrained = classmethod(note_request)  # type: ignore[method-assign, assignment]
+    PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[method-assign]
+    modeling_utils.get_hf_quantizer = choose  # type: ignore[assignment]
+
+
+def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> ExpertsQuantizer | None:
+    """`passed` is the argument `quantization_config`. With a quantizer of ours, the config is changed to suit."""
+    text = config.get_text_config(decoder=True)
+    stored = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+    if hasattr(config, QUANTIZED) or TranslatedConfig.was_saved_as(stored):
+        raise NotImplementedError(
+            f"{request.source}: saved after quantize_experts or with an adapter, which from_pretrained cannot read "
+            "back. Make the model again from the original checkpoint; load_state_dict then takes these weights."
+        )
+    if not _asks_for_turnout(config):
+        return None
+    if _fields(stored or passed).get("quant_method") == "mxfp4":
+        quantizer = _mxfp4_quantizer(stored, passed)
+    else:
+        quantizer = _producer_quantizer(request, config, _fields(stored), passed)
+    if quantizer is None:
+        return None
+    unbuilt = [name for name in ("use_kernels", "kernel_config") if request.options.get(name)]
+    unbuilt += ["a distributed_config"] * (getattr(config, "distributed_config", None) is not None)
+    unbuilt += ["DeepSpeed ZeRO-3"] * (isinstance(quantizer, ProducerQuantizer) and is_deepspeed_zero3_enabled())
+    if unbuilt:
+        raise NotImplementedError(f"Turnout does not load quantised experts with {' or '.join(unbuilt)}")
+    vars(text).pop("quantization_config", None)
+    config.quantization_config = quantizer.quantization_config
+    return quantizer
+
+
+def _mxfp4_quantizer(stored: Any, passed: Any) -> Mxfp4Quantizer | None:
+    if stored is None:
+        raise NotImplementedError("Turnout does not quantise while loading: load, then call quantize_experts")
+    merged: Any = AutoHfQuantizer.merge_quantization_configs(stored, passed)
+    return None if merged.dequantize else Mxfp4Quantizer(merged)
+
+
+def _producer_quantizer(
+    request: _Request, config: PreTrainedConfig, fields: dict[str, Any], passed: Any
+) -> ProducerQuantizer | None:
+    where = Path(str(request.source), "config.json")
+    if not fields and (path := _find_modelopt_config(request, config)):
+        where, fields = path, read_json(path)
+    elif fields.get("quant_method", "modelopt" if "quant_algo" in fields else None) not in _PRODUCERS:
+        return None
+    with torch.device("meta"):  # a model that Turnout will not run is left to transformers
+        if not any(map(is_hooked, request.model_class(copy.deepcopy(config)).modules())):
+            return None
+    with naming(where):
+        producer = read_quantization(fields)
+    return ProducerQuantizer(producer, _wants_dense(passed), request.options.get("key_mapping"))
+
+
+def _find_modelopt_config(request: _Request, config: PreTrainedConfig) -> Path | None:
+    """Older exports say nothing in config.json."""
+    if request.source is None or Path(request.source).is_file():
+        return None
+    options = {name: request.options[name] for name in _HUB_OPTIONS if name in request.options}
+    try:
+        return Path(
+            cached_file(request.source, MODELOPT_CONFIG, _commit_hash=getattr(config, "_commit_hash", None), **options)
+        )
+    except OSError:  # should it exist after all, `_check_experts_loaded` raises
+        return None
+
+
+def _wants_dense(passed: Any) -> bool:
+    """Every other option of loading concerns the producers' own layers, which are not used."""
+    options = passed.get_loading_attributes() if hasattr(passed, "get_loading_attributes") else _fields(passed)
+    if others := [name for name, value in options.items() if value and name != "dequantize"]:
+        raise NotImplementedError(f"quantization_config: with Turnout, only dequantize applies, and not {others[0]}")
+    return bool(options.get("dequantize"))
+
+
+def _check_experts_loaded(loading_info: Any, is_translated: bool, is_quantized: bool) -> None:
+    """transformers would only warn, and go on with random experts, or with codes for weights."""
+    if is_translated and (missing := [key for key in loading_info.missing_keys if ".experts." in key]):
+        raise ValueError(f"{min(missing)}: not in the checkpoint, in any layout that Turnout reads")
+    if not is_quantized and (unread := [key for key in loading_info.unexpected_keys if _QUANTIZED_KEY.search(key)]):
+        raise ValueError(f"{min(unread)}: the experts are quantised, but no known quantization_config says how")
+
+
+def _asks_for_turnout(config: PreTrainedConfig) -> bool:
+    return any(each._experts_implementation == "turnout" for each in (config, config.get_text_config(decoder=True)))
+
+
+def _fields(quantization_config: Any) -> dict[str, Any]:
+    return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else quantization_config or {}

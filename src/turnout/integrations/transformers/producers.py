@@ -1,0 +1,104 @@
+"""Loads what compressed-tensors, ModelOpt, GPTQ, AWQ and AutoRound wrote. None of their packages is needed."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import logging
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ...checkpoints.quantization import ProducerConfig
+from ..huggingface import save_under_own_names
+from .experts import is_hooked
+from .quantizer import ExpertsQuantizer
+from .translation import find_experts, split_linears
+
+_logger = logging.get_logger("transformers.turnout")  # under transformers' own, to which its refusal points
+
+
+class TranslatedConfig(QuantizationConfigMixin):
+    """Stands in for the producer's, which no longer describes the model's tensors."""
+
+    # With no `quant_method`, so that transformers refuses a saved model even where Turnout is absent.
+    _SAVED = "in_turnout_layout"
+
+    def __init__(self, dequantize: bool = False) -> None:
+        self.quant_method: Any = "turnout"
+        self.dequantize = dequantize
+
+    def to_dict(self) -> dict[str, Any]:
+        return {self._SAVED: True}
+
+    @classmethod
+    def was_saved_as(cls, fields: Any) -> bool:
+        return isinstance(fields, cls) or (isinstance(fields, dict) and cls._SAVED in fields)
+
+
+class ProducerQuantizer(ExpertsQuantizer):
+    """Routed experts stay as they are stored, unless `dequantize`. Every other quantised layer is expanded."""
+
+    quantization_config: TranslatedConfig
+
+    def __init__(self, producer: ProducerConfig, dequantize: bool, key_mapping: dict[str, str] | None) -> None:
+        super().__init__(TranslatedConfig(dequantize))
+        self._producer, self._key_mapping = producer, key_mapping
+        self._conversions: list[WeightConverter] = []
+        self._state_dict: dict[str, Any] | None = None
+        self.has_adapter = False
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        if (files := kwargs["checkpoint_files"]) is None:
+            raise NotImplementedError("state_dict: Turnout loads quantised experts from files only")
+        with torch.device("cpu"):  # these map the files, and read nothing yet
+            tensors = {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
+        linears, others = split_linears(tensors, self._producer)
+        self._conversions = _stacking_conversions(model)
+        self._state_dict = state_dict = dict[str, Any](others)
+        if not self.quantization_config.dequantize:
+            conversions = get_model_conversion_mapping(model, self._key_mapping, self)
+            for path, experts in find_experts(model, linears, conversions).items():
+                model.set_submodule(path, experts.empty)
+                state_dict |= {f"{path}.{name}": tensor for name, tensor in experts.state_dict().items()}
+                for name in experts.linear_names():
+                    del linears[name]
+        for linear in linears.values():
+            state_dict |= linear.state_dict()
+
+    def get_weight_conversions(self) -> list[WeightConverter]:
+        return self._conversions
+
+    def take_state_dict(self) -> dict[str, Any] | None:
+        """The checkpoint for the model as it now is, once. An adapter's files come this way later."""
+        state_dict, self._state_dict = self._state_dict, None
+        return state_dict
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        save_under_own_names(model)
+        return super()._process_model_after_weight_loading(model)
+
+    def is_serializable(self) -> bool:
+        if not self.has_adapter:
+            _logger.warning_once(  # type: ignore[attr-defined]
+                "Turnout cannot write this checkpoint's format back. Keep the original and save an adapter, or load "
+                'it with quantization_config={"dequantize": True} for a dense model.'
+            )
+        return self.has_adapter  # then the folder is one for Trainer to resume from
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        return self.has_adapter
+
+
+def _stacking_conversions(model: PreTrainedModel) -> list[WeightConverter]:
+    """Quantisers split into linear layers even those experts that the original checkpoint has stacked."""
+    hooked: list[Any] = list(filter(is_hooked, model.modules()))
+    if not all(each.has_gate and each.is_concatenated and not each.is_transposed for each in hooked):
+        return []
+    gate, up, down = (rf"\.experts\.\d+\.{name}_proj\.weight$" for name in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter(down, ".experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
