@@ -2,8 +2,6 @@
 
 import copy
 import json
-import subprocess
-import sys
 
 import accelerate
 import peft
@@ -11,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.quantizers.auto import get_hf_quantizer
 
 import turnout
 from support.compressed import group, save_compressed
@@ -58,7 +57,8 @@ def assert_is_the_dequantised_model(model, source, values):
     assert ours.keys() == theirs.keys()
     assert [key for key in ours if not torch.equal(ours[key].to(dtype), theirs[key].to(dtype))] == []
     dense = stock_model(source, ours)
-    testing.assert_rows_close(model(TOKENS).logits.flatten(0, 1), dense(TOKENS).logits.flatten(0, 1), limit=1e-4)
+    logits = (each(TOKENS, use_cache=False).logits.flatten(0, 1) for each in (model, dense))
+    testing.assert_rows_close(*logits, limit=1e-4)
     return dense
 
 
@@ -202,9 +202,9 @@ def test_lora_is_trained_resumed_saved_and_read_by_peft(tmp_path, qwen, int4):
         model = load(int4[0])
         turnout.nn.add_lora(model, 2)
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=3, save_steps=2, learning_rate=0.01, use_cpu=True
+            tmp_path, max_steps=6, save_steps=2, learning_rate=0.01, use_cpu=True
         )
-        data = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 24
+        data = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 48
         transformers.Trainer(model, arguments, train_dataset=data).train(**options)
         return model.eval()
 
@@ -221,9 +221,8 @@ def test_lora_is_trained_resumed_saved_and_read_by_peft(tmp_path, qwen, int4):
 
     with pytest.raises(NotImplementedError, match="from_pretrained cannot read back"):
         load(tmp_path / "checkpoint-2")
-    code = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
-    stock = subprocess.run([sys.executable, "-c", code, tmp_path / "checkpoint-2"], capture_output=True, text=True)
-    assert stock.returncode and "has no `quant_method`" in stock.stderr
+    with pytest.raises(ValueError, match="has no `quant_method`"):  # transformers' own step, as without Turnout
+        get_hf_quantizer(transformers.AutoConfig.from_pretrained(tmp_path / "checkpoint-2"), None, None, True, {})
 
 
 def test_pefts_lora_on_the_expanded_attention(tmp_path, int4):

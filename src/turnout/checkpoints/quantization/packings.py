@@ -6,7 +6,8 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight col
 
 
 def as_bytes(words: torch.Tensor) -> torch.Tensor:
-    return words.contiguous().view(torch.uint8)
+    flat = words.contiguous().view(-1)  # as a last axis of size 1 may have any stride
+    return flat.view(torch.uint8).view(*words.shape[:-1], -1)
 
 
 def unpack(packed: torch.Tensor) -> torch.Tensor:
