@@ -13,7 +13,9 @@ class HubFiles:
         """`first` is a file at the top that every commit has."""
         self._repository, self._revision = repository, revision
         path = self.at_hand(first) if (repository, revision) in _resolved else None
-        path = path or self._download(first) or self.fetch(first)
+        path = path or self._download(first)
+        if path is None:
+            raise self._error(first, "no such file")
         _resolved.add((repository, revision))
         self._revision, self.first = path.parent.name, path
 
