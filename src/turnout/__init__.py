@@ -13,6 +13,8 @@ from .routing import Router, Routing
 from .schedule import Plan
 from .weights import Experts, Lora, Placement, Weight
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Activation",
     "Experts",

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from support.tiny_models import build
-from turnout import reference
+from turnout import __version__, reference
 from turnout.cli import app, measurement, presets, roofline, workload
 from turnout.cli.baseline import Baseline
 from turnout.testing import random_experts, row_errors
@@ -42,6 +42,41 @@ def test_run_without_a_model():
     assert "model granite-1b, random weights" in printed and "backend torch" in printed
     assert 0 < float(re.search(r"error ([\d.]+)% in the worst of 64 rows, within", printed)[1]) < 1
     assert re.search(r"time [\d.]+ [mu]?s roofline \d+% \((memory|compute)-bound: \d+ GB/s", printed)
+
+
+def test_version():
+    assert turnout("--version") == f"turnout {__version__}" and re.fullmatch(r"\d+\.\d+\.\d+.*", __version__)
+
+
+@pytest.mark.parametrize("command", ["run", "bench"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cpu_is_for_checking_only(command, device, known_ceilings):
+    assert ("for checking only" in turnout(f"{command} --tokens 1 --device {device}")) == (device == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("line", "precision", "limit", "rate"),
+    [
+        ("deepseek-v4-flash", "fast", 0.01, CEILINGS.flops),
+        ("deepseek-v4-flash --precision fp8", "fp8", 0.08, CEILINGS.fp8_flops),
+        ("deepseek-v4-flash-w4a8", "fp8", 0.08, CEILINGS.fp8_flops),
+        ("deepseek-v4-flash-w4a8 --precision high", "high", 0.01, CEILINGS.flops),
+    ],
+)
+def test_the_precision_sets_the_limit_and_the_roofline(tmp_path, line, precision, limit, rate, known_ceilings):
+    turnout(f"bench {line} --tokens 64 --device cpu --json sweep.json")
+    sweep = json.loads((tmp_path / "sweep.json").read_text())
+    assert (sweep["precision"], sweep["results"][0]["error_limit"]) == (precision, limit)
+    assert sweep["results"][0]["roofline_seconds"] == pytest.approx(64 * 6 * 6 * 128 * 128 / rate)
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "zero_points"),
+    [("kimi-k2-int4-ep8", (1, 32), False), ("qwen3-30b-awq", (1, 128), True), ("glm-air-fp8-channel", (1, 128), False)],
+)
+def test_presets_share_scales_as_their_checkpoints_do(name, block, zero_points):
+    down = presets.random_layer(presets.PRESETS[name], torch.device("cpu")).experts.down
+    assert (down.block, down.zero_point is not None) == (block, zero_points)
 
 
 @pytest.mark.parametrize("name", presets.PRESETS)
@@ -109,7 +144,19 @@ def test_bad_input_gets_one_message(tmp_path, line, message):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("model", ["deepseek-v3-ep8", "gpt-oss-20b", "deepseek_v4", "qwen2_moe"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "deepseek-v3-ep8",
+        "gpt-oss-20b",
+        "qwen3-30b-awq",
+        "deepseek_v4",
+        "qwen2_moe",
+        "gemma4_text",
+        "llama4_text",
+        "nemotron_h",
+    ],
+)
 def test_the_baseline_computes_the_same_layer(model):
     if model not in presets.PRESETS:
         build(model).save_pretrained(model)

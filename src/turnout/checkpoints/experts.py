@@ -57,7 +57,7 @@ def _read_stacks(block: MoeBlock, architecture: Architecture, hidden: int) -> Ex
 def _read_each(block: MoeBlock, architecture: Architecture, modules: Sequence[str]) -> Iterator[Experts]:
     """Each module is one expert, and must be stored as the first is."""
     first: dict[str, StoredLinear] = {}
-    spellings = [_UP, _DOWN] if architecture.layout == "up" else [_GATE, _UP, _DOWN]
+    spellings: list[tuple[str, ...]] = [_UP, _DOWN] if architecture.layout == "up" else [_GATE, _UP, _DOWN]
     if block.find_linear(f"{modules[0]}.gate_up_proj"):
         spellings = [("gate_up_proj",), _DOWN]
     for module in modules:

@@ -40,7 +40,7 @@ def read_layer(checkpoint: Checkpoint, layer: int, device: torch.device, share: 
     except ValueError as error:
         raise block.error("experts", error) from error
 
-    parts = {"router_weight": router_weight} | _read_routing(block, architecture, router_weight)
+    parts: dict[str, Any] = {"router_weight": router_weight} | _read_routing(block, architecture, router_weight)
     if architecture.shared_gate and shared is None:
         block.skip(["shared_expert_gate"])
     elif architecture.shared_gate:

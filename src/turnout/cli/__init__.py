@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from .. import __version__
 from ..compat.flashinfer.solution import solution
 from ..dryrun.explain import explain
 from ..errors import bad_value, check_choice
@@ -19,7 +20,7 @@ from .baseline import Baseline
 from .measurement import Measurement, measure
 from .outputs import check_output, write_output
 from .roofline import ceilings_of
-from .workload import open_workload
+from .workload import Workload, open_workload
 
 app = typer.Typer(
     help="Run, check and time Mixture-of-Experts layers.",
@@ -32,7 +33,13 @@ _out, _err = (Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 Model = Annotated[str, typer.Argument(help="A preset (see `turnout presets`), or a checkpoint's folder or hub id.")]
 Layer = Annotated[int | None, typer.Option(min=0, help="Which layer of a checkpoint.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best one present")]
-Precision = Annotated[Literal["fast", "high"], typer.Option(help="Whether FP8 weights may round activations to FP8.")]
+Precision = Annotated[
+    Literal["fast", "high", "fp8"] | None,
+    typer.Option(
+        help="Where activations may be rounded to FP8: beside FP8 weights, nowhere, or beside MXFP4 too.",
+        show_default="fast, or the preset's own",
+    ),
+]
 Backend = Annotated[Literal["hopper", "triton", "torch"] | None, typer.Option(show_default="the best one")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
@@ -41,23 +48,37 @@ _CPU_SWEEP = (1, 8, 64, 256)
 _GPU_SWEEP = (*_CPU_SWEEP, 1024, 4096, 16384)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        _out.print(f"turnout {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     model: Model = _DEFAULT_MODEL,
     layer: Layer = None,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch.")] = 64,
     device: Device = None,
-    precision: Precision = "fast",
+    precision: Precision = None,
     backend: Backend = None,
 ) -> None:
     """Run one layer, and print its error against the oracle, its time and its kernels."""
-    options = {"precision": precision, "backend": backend}
     with _plain_errors(), _err.status("Loading, compiling and timing"):
         workload = open_workload(model, layer, device, backend)
+        options: dict[str, Any] = {"precision": precision or workload.precision, "backend": backend}
         explanation = explain(**workload.batch(tokens), **options)
         ceilings = ceilings_of(workload.device)
         result = measure(workload, tokens, options, ceilings)
     _out.print(report.summary(workload, result, ceilings, explanation))
+    _say_if_on_a_cpu(workload)
     _fail_if_wrong([result])
 
 
@@ -69,14 +90,13 @@ def bench(
         str | None, typer.Option(help="Token counts, with commas.", show_default="1 to 16384; to 256 on a CPU")
     ] = None,
     device: Device = None,
-    precision: Precision = "fast",
+    precision: Precision = None,
     backend: Backend = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
     force: Force = False,
 ) -> None:
     """Time a layer over a range of token counts, beside a plain PyTorch loop."""
-    options: dict[str, Any] = {"precision": precision, "backend": backend}
     with _plain_errors():
         counts = None if tokens is None else _parse_counts(tokens)
         if plot:
@@ -87,6 +107,7 @@ def bench(
             check_output(path, overwrite=force)
         with _err.status("Loading"):
             workload = open_workload(model, layer, device, backend)
+            options: dict[str, Any] = {"precision": precision or workload.precision, "backend": backend}
             options["backend"] = explain(**workload.batch(1), **options).backend
             ceilings, baseline = ceilings_of(workload.device), Baseline(workload.layer.experts)
         steps = counts or (_CPU_SWEEP if workload.device.type == "cpu" else _GPU_SWEEP)
@@ -96,6 +117,7 @@ def bench(
         ]
         title = f"{workload.name}, on {workload.device_name}\n{workload.describe()}; {options['backend']} backend"
         _out.print(title, report.sweep_table(sweep))
+        _say_if_on_a_cpu(workload)
         if json_path:
             _write(json_path, report.sweep_json(workload, sweep, ceilings, options), force)
         if plot:
@@ -114,7 +136,9 @@ def list_presets() -> None:
 @app.command()
 def export_solution(
     path: Annotated[Path, typer.Argument(help="The JSON file to write.")] = Path("solution.json"),
-    precision: Precision = "fast",
+    precision: Annotated[
+        Literal["fast", "high"], typer.Option(help="Whether the intermediate may be rounded to FP8.")
+    ] = "fast",
     name: Annotated[str | None, typer.Option(help="The solution's name.", show_default="turnout_PRECISION")] = None,
     author: Annotated[str, typer.Option(help="The solution's author.")] = "turnout",
     force: Force = False,
@@ -140,6 +164,11 @@ def _parse_counts(text: str) -> list[int]:
 def _write(path: Path, content: bytes, force: bool) -> None:
     write_output(path, content, overwrite=force)
     _out.print(f"Wrote {path}", soft_wrap=True)
+
+
+def _say_if_on_a_cpu(workload: Workload) -> None:
+    if workload.device.type == "cpu":
+        _out.print("On a CPU, this backend is for checking only. Its times say nothing of Turnout's speed on a GPU.")
 
 
 def _fail_if_wrong(results: list[Measurement]) -> None:

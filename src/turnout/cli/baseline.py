@@ -26,13 +26,15 @@ class Baseline:
         x = batch["x"]
         if "x_scale" in batch:
             x = input_values(x, batch["x_scale"]).bfloat16()
-        routing = route(
-            Gating(batch["logits"], batch["router"], batch.get("choice_bias"), batch.get("expert_ids")), None
-        )
+        routing = route(Gating(**{name: batch[name] for name in Gating._fields if name in batch}), None)
         ids, weights, out = routing.expert_ids, routing.weights.to(x.dtype), torch.zeros_like(x)
         for expert in ids[ids < self._experts.num_experts].unique().tolist():
             tokens, slots = torch.where(ids == expert)
-            out.index_add_(0, tokens, self._expert(x[tokens], expert) * weights[tokens, slots, None])
+            rows, weight = x[tokens], weights[tokens, slots, None]
+            if self._experts.weight_on == "input":
+                out.index_add_(0, tokens, self._expert(rows * weight, expert))
+            else:
+                out.index_add_(0, tokens, self._expert(rows, expert) * weight)
         if self._shared:
             shared = self._shared._expert(x, 0)
             out += shared * batch["shared_scale"][:, None] if "shared_scale" in batch else shared

@@ -52,7 +52,7 @@ def measure(
         call = partial(moe, **batch, **options)
         out = call()
         errors.append(_worst_error(out, batch))
-        floors.append(_floor(batch, out, ceilings))
+        floors.append(_floor(batch, out, ceilings, options["precision"]))
         times.append(statistics.median(time_calls(call, device, graph=options["backend"] != "torch")))
         if baseline:
             baseline_times.append(statistics.median(time_calls(partial(baseline, batch), device)))
@@ -74,7 +74,8 @@ def _worst_error(out: torch.Tensor, batch: Batch) -> float:
     return row_errors(out[rows], reference.moe(**sample)).max().item()
 
 
-def _floor(batch: Batch, out: torch.Tensor, ceilings: Ceilings) -> Floor:
+def _floor(batch: Batch, out: torch.Tensor, ceilings: Ceilings, precision: str) -> Floor:
     given = {name: batch.get(name) for name in ("choice_bias", "expert_ids")}
     ids = reference.route(batch["logits"], batch["router"], **given).expert_ids
-    return floor_of(batch["experts"], ids, batch["x"][0].nbytes + batch["logits"][0].nbytes + out[0].nbytes, ceilings)
+    row_bytes = batch["x"][0].nbytes + batch["logits"][0].nbytes + out[0].nbytes
+    return floor_of(batch["experts"], ids, row_bytes, ceilings, precision)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ..device import gpu_of
+from ..formats import FORMATS
 from ..formats.fp8_block import FP8
-from ..weights import Experts
+from ..weights import Experts, projections
 from .timing import time_calls
 
 
@@ -44,7 +45,9 @@ def ceilings_of(device: torch.device) -> Ceilings:
     return Ceilings(bandwidth, flops, rate(FP8) if gpu is not None and gpu.capability >= 89 else flops)
 
 
-def floor_of(experts: Experts, expert_ids: torch.Tensor, row_bytes: int, ceilings: Ceilings) -> Floor:
+def floor_of(
+    experts: Experts, expert_ids: torch.Tensor, row_bytes: int, ceilings: Ceilings, precision: str = "fast"
+) -> Floor:
     """Each chosen expert is read once, and `row_bytes` move for each token."""
     first = experts.placement.offset if experts.placement else 0
     here = expert_ids[(expert_ids >= first) & (expert_ids < first + experts.num_experts)]
@@ -53,17 +56,16 @@ def floor_of(experts: Experts, expert_ids: torch.Tensor, row_bytes: int, ceiling
         shares.append((experts.shared, 1, len(expert_ids)))
     moved = len(expert_ids) * row_bytes + sum(chosen * _bytes_each(kind) for kind, chosen, _ in shares)
     memory = moved / ceilings.bytes_per_second
-    compute = sum(routes * _seconds_per_route(kind, ceilings) for kind, _, routes in shares)
+    compute = sum(routes * _seconds_per_route(kind, ceilings, precision) for kind, _, routes in shares)
     return Floor(memory, "memory") if memory >= compute else Floor(compute, "compute")
 
 
 def _bytes_each(experts: Experts) -> int:
-    weights = (
-        (*experts.gate_up, experts.down) if isinstance(experts.gate_up, tuple) else (experts.gate_up, experts.down)
-    )
-    return sum(t[0].nbytes for weight in weights for t in (weight.data, weight.scale, weight.bias) if t is not None)
+    return sum(tensor[0].nbytes for weight in projections(experts) for tensor in weight.tensors().values())
 
 
-def _seconds_per_route(experts: Experts, ceilings: Ceilings) -> float:
-    flops = 6 * experts.hidden_size * experts.intermediate_size
-    return flops / (ceilings.fp8_flops if experts.down.format == "fp8_block" else ceilings.flops)
+def _seconds_per_route(experts: Experts, ceilings: Ceilings, precision: str) -> float:
+    """FP8 weights count at FP8's rate at every precision."""
+    flops = sum(2 * weight.shape[1] * weight.shape[2] for weight in projections(experts))
+    in_fp8 = not {"fast", precision}.isdisjoint(FORMATS[experts.down.format].FP8_PRECISIONS)
+    return flops / (ceilings.fp8_flops if in_fp8 else ceilings.flops)

@@ -21,7 +21,8 @@ Batch = dict[str, Any]  # the arguments of `moe`, and of the oracle
 class Workload(NamedTuple):
     name: str
     layer: LoadedLayer
-    fp8_input: bool
+    fp8_input: bool = False
+    precision: str = "fast"  # unless another is asked for
 
     @property
     def device(self) -> torch.device:
@@ -36,7 +37,7 @@ class Workload(NamedTuple):
         experts = self.layer.experts
         held = "" if experts.placement is None else f"{experts.num_experts} of "
         shared = "" if experts.shared is None else " + 1 shared"
-        stored = experts.down.format if experts.down.scale is not None else str(experts.down.data.dtype)
+        stored = experts.down.format if experts.down.is_quantized else str(experts.down.data.dtype)
         return (
             f"{held}{experts.total_experts} experts{shared}, top {self.layer.router.top_k}, "
             f"H {experts.hidden_size}, I {experts.intermediate_size}, {stored.removeprefix('torch.')}"
@@ -44,7 +45,7 @@ class Workload(NamedTuple):
 
     def batch(self, tokens: int, seed: int = 0) -> Batch:
         experts, table = self.layer.experts, self.layer.expert_table
-        dtype = experts.down.data.dtype if experts.down.format == "dense" else torch.bfloat16
+        dtype = torch.bfloat16 if experts.down.is_quantized else experts.down.data.dtype
         x = random_rows(tokens, experts.hidden_size, dtype=dtype, device=self.device, seed=2 + seed)
         token_ids = None
         if table is not None:
@@ -52,6 +53,7 @@ class Workload(NamedTuple):
         batch = moe_arguments(self.layer, x, token_ids)
         if self.fp8_input:
             codes, scale, *_ = fp8_block.encode(x[None].float(), (1, fp8_block.BLOCK[1]))
+            assert scale is not None
             batch |= {"x": codes[0], "x_scale": scale[0]}
         return batch
 
@@ -64,16 +66,18 @@ def open_workload(model: str, layer: int | None, device_name: str | None, backen
         if layer is not None:
             raise bad_value("--layer", f"none for the preset {model}", layer)
         preset = PRESETS[model]
-        name, loaded, fp8_input = f"{model}, random weights", random_layer(preset, device), preset.fp8_input
+        workload = Workload(
+            f"{model}, random weights", random_layer(preset, device), preset.fp8_input, preset.precision
+        )
     elif not is_checkpoint:
         raise bad_value("MODEL", f"a folder, a hub id or a preset ({', '.join(PRESETS)})", repr(model))
     elif layer is None:
         raise ValueError(f"--layer: say which layer of {model} to run")
     else:
-        name, loaded, fp8_input = f"{model}, layer {layer}", load_experts(model, layer, device=device), False
-    if backend in (None, "hopper"):
-        loaded = replace(loaded, experts=prepare(loaded.experts))
-    return Workload(name, loaded, fp8_input)
+        workload = Workload(f"{model}, layer {layer}", load_experts(model, layer, device=device))
+    if backend not in (None, "hopper"):
+        return workload
+    return workload._replace(layer=replace(workload.layer, experts=prepare(workload.layer.experts)))
 
 
 def _device(name: str | None) -> torch.device:
