@@ -1,21 +1,19 @@
 """What ModelOpt, GPTQModel, AutoAWQ and AutoRound wrote, against their own reading. See producers/make.py."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import turnout
+from support.producers import FILES, unpack
 from support.stored import assert_same_values, assert_shares_are_cuts
 from support.tiny_models import edit_json
 from turnout import reference, testing
 from turnout.checkpoints.layer import moe_arguments
 from turnout.checkpoints.quantization import PLAIN, read_quantization
 
-FILES = Path(__file__).with_name("producers")
 UP = "model.layers.0.mlp.experts.1.up_proj"
 FORMATS = {  # with the block of down, and whether it has zero points
     "auto-round": ("int4", (1, 32), False),
@@ -34,17 +32,6 @@ FORMATS = {  # with the block of down, and whether it has zero points
     "modelopt-nvfp4": ("nvfp4", None, False),
     "modelopt-nvfp4-llama4": ("nvfp4", None, False),
 }
-
-
-def unpack(name, folder, changes=None, **config):
-    """Lays out the checkpoint, with changes to its tensors and its quantization_config, and returns the values."""
-    for file, text in safe_open(FILES / f"{name}.safetensors", "pt").metadata().items():
-        (folder / file).write_text(text)
-    edit_json(folder / "config.json", lambda fields: fields["quantization_config"].update(config))
-    tensors = load_file(FILES / f"{name}.safetensors")
-    values = {key: tensors.pop(key) for key in list(tensors) if key.startswith("values.")}
-    save_file(tensors | (changes(tensors) if changes else {}), folder / "model.safetensors")
-    return values
 
 
 def assert_last_expert(folder, values):

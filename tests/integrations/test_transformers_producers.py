@@ -14,6 +14,7 @@ from transformers.quantizers.auto import get_hf_quantizer
 import turnout
 from support.compressed import group, save_compressed
 from support.hooked_models import LAST_LAYER_ON_DISK, on_our_kernels
+from support.producers import FILES, unpack
 from support.tiny_models import HIDDEN, VOCABULARY, build, edit_json
 from turnout import reference, testing
 from turnout.convert.prepare import pack
@@ -109,6 +110,57 @@ def test_compressed_tensors(tmp_path, qwen, scheme, format, bits):
         assert not any(each.requires_grad for each in module.parameters())
     dense = assert_is_the_dequantised_model(model, qwen, values)
     assert torch.equal(*(each.generate(TOKENS, max_new_tokens=3) for each in (model, dense)))
+
+
+def lay_out_whole(name, folder, **config):
+    """The files have only an MoE block. Returns a model that gives the rest, and the last expert's values."""
+    values, fields = unpack(name, folder, **config), json.loads((folder / "config.json").read_text())
+    del fields["quantization_config"]
+    torch.manual_seed(0)
+    source = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**fields)).half().eval()
+    edit_tensors(
+        folder, lambda t: t.update({key: each for key, each in source.state_dict().items() if ".mlp." not in key})
+    )
+    return source, {name: values[f"values.{name}_proj.weight"] for name in ("gate", "up", "down")}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FILES.glob("*.safetensors") if "llama4" not in path.stem))
+def test_the_other_producers(tmp_path, name):
+    source, values = lay_out_whole(name, tmp_path)
+    model, report = load(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    held, stored = model.model.layers[0].mlp.experts.as_experts(), turnout.load_experts(tmp_path, 0).experts
+    assert held.down.is_quantized and held.down.format == stored.down.format
+    for weight, expected in ((held.gate_up, torch.cat((values["gate"], values["up"]))), (held.down, values["down"])):
+        assert torch.equal(weight.decode(1, expected.dtype), expected)
+    assert torch.equal(held.gate_up.decode(0, torch.float32), stored.gate_up.decode(0, torch.float32))
+    tokens, dense = TOKENS % 32, stock_model(source, dense_state(model))
+    testing.assert_rows_close(model(tokens).logits[0], dense(tokens).logits[0], limit=1e-4)
+    assert torch.equal(*(each.generate(tokens, max_new_tokens=2) for each in (model, dense)))
+
+    expanded = load(tmp_path, quantization_config={"dequantize": True})
+    assert all(torch.equal(each, dense.state_dict()[key]) for key, each in expanded.state_dict().items())
+
+    model = load(tmp_path, dtype="auto")
+    turnout.nn.add_lora(model, 2)
+    model(tokens, labels=tokens).loss.backward()
+    assert all(factors.b.grad.any() for factors in model.model.layers[0].mlp.experts.adapter.values())
+
+
+def test_older_exports_of_modelopt_and_the_zero_biases_of_autogptq(tmp_path):
+    lay_out_whole("modelopt-fp8", tmp_path)
+    expected = load(tmp_path)(TOKENS % 32).logits
+    edit_tensors(tmp_path, lambda t: t.update({"model.layers.0.mlp.experts.1.up_proj.bias": torch.zeros(64)}))
+    edit_json(tmp_path / "config.json", lambda fields: fields["quantization_config"].pop("quant_method"))
+    assert torch.equal(load(tmp_path)(TOKENS % 32).logits, expected)
+    edit_json(tmp_path / "config.json", lambda fields: fields.pop("quantization_config"))
+    model = transformers.Qwen3MoeForCausalLM.from_pretrained(
+        tmp_path.parent, subfolder=tmp_path.name, experts_implementation="turnout", dtype=torch.float32
+    )
+    assert torch.equal(model(TOKENS % 32).logits, expected)
+    (tmp_path / "hf_quant_config.json").unlink()
+    with pytest.raises(ValueError, match="no known quantization_config"):  # the codes would pass for weights
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3", "deepseek_v4", "nemotron_h"])

@@ -60,7 +60,7 @@ class ProducerQuantizer(ExpertsQuantizer):
         if not self.quantization_config.dequantize:
             conversions = get_model_conversion_mapping(model, self._key_mapping, self)
             for path, experts in find_experts(model, linears, conversions).items():
-                model.set_submodule(path, experts.empty)
+                _replace_experts(model, path, experts.empty)
                 state_dict |= {f"{path}.{name}": tensor for name, tensor in experts.state_dict().items()}
                 for name in experts.linear_names():
                     del linears[name]
@@ -90,6 +90,13 @@ class ProducerQuantizer(ExpertsQuantizer):
     @property
     def is_qat_trainable(self) -> bool:
         return self.has_adapter
+
+
+def _replace_experts(model: PreTrainedModel, path: str, experts: torch.nn.Module) -> None:
+    model.set_submodule(path, experts)
+    block = model.get_submodule(path.rpartition(".")[0])
+    if not [*block.parameters(recurse=False), *block.buffers(recurse=False)]:
+        vars(block)["_is_hf_initialized"] = True  # Qwen3-Omni initialises the dense experts from their block
 
 
 def _stacking_conversions(model: PreTrainedModel) -> list[WeightConverter]:
