@@ -137,13 +137,6 @@ def test_deepseek_v4_as_released(tmp_path, layer):
     assert torch.equal(turnout.load_experts(tmp_path, layer).experts.down.data, loaded.experts.down.data)
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("sharded"), build("deepseek_v3", num_hidden_layers=3)
-    model.save_pretrained(folder, max_shard_size="150KB")
-    return folder, model
-
-
 @pytest.fixture
 def folder(saved, tmp_path):
     return shutil.copytree(saved[0], tmp_path / "model")

@@ -33,13 +33,6 @@ class Hub:
         return httpx.Response(200, headers=headers | {"ETag": hashlib.sha1(content).hexdigest()}, content=content)
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("sharded"), build("deepseek_v3", num_hidden_layers=3)
-    model.save_pretrained(folder, max_shard_size="150KB")
-    return folder, model
-
-
 @pytest.fixture
 def hub(saved, tmp_path, monkeypatch):
     hub = Hub(saved[0])

@@ -10,14 +10,13 @@ import torch
 from ..errors import bad_value, check_tensor
 from ..weights import Weight
 from .files import Checkpoint
-from .quantization import PLAIN, Scheme, is_plain
+from .quantization import CODES, PLAIN, Scheme, is_plain
 
 ROUTERS = ("gate", "router", "router.layer", "router.proj")
-_CODES = ("weight", "weight_packed", "qweight")
 # Only the decoder's layers, and not those of a draft model or a vision tower.
 _LAYER = r"(?:(?:model|language_model|backbone)\.)*(?:layers|blocks)\.(\d+)\."
 _ROUTER_NAME = re.compile(
-    rf"({_LAYER}(?:(?:mlp|block_sparse_moe|ffn|feed_forward|mixer)\.)?)(?:{'|'.join(ROUTERS)})\.(?:{'|'.join(_CODES)})"
+    rf"({_LAYER}(?:(?:mlp|block_sparse_moe|ffn|feed_forward|mixer)\.)?)(?:{'|'.join(ROUTERS)})\.(?:{'|'.join(CODES)})"
 )
 _LOOSE_PARTS = ("router.", "experts.", "pre_feedforward_layernorm_2.")  # of Gemma 4's block, which is no module
 # A stack of experts is a parameter, whose other tensors lie beside it under its name and a suffix.
@@ -107,7 +106,7 @@ class MoeBlock:
 
     def _codes_of(self, module: str) -> str:
         names = self._modules_tensors.get(module, {})
-        return next((names[leaf] for leaf in _CODES if leaf in names), "")
+        return next((names[leaf] for leaf in CODES if leaf in names), "")
 
     def _scheme_of(self, module: str, stored: Collection[str]) -> Scheme:
         if is_plain(stored):

@@ -16,6 +16,7 @@ from .gptq import AutoRound, Awq, Gptq
 from .modelopt import ModelOpt
 from .producer import ProducerConfig
 from .schemes import PLAIN, Scheme, fuse_gate_up, is_plain
+from .stored import CODES
 
 METHODS: dict[str, type[ProducerConfig]] = {
     "auto-round": AutoRound,

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import msgspec
 
 from ..schemas import check_supported, compile_pattern
+from .layouts import ACT_ORDER
 from .producer import ProducerConfig, Size, groups_of
-from .schemes import ACT_ORDER, PER_ROW, PER_TENSOR, PLAIN, Scheme
+from .schemes import PER_ROW, PER_TENSOR, PLAIN, Scheme
 
 _UNPACKED = ("naive-quantized", "int-quantized")
 _FP8 = ("float-quantized", "naive-quantized", "mxfp8-quantized")

@@ -5,8 +5,9 @@ from typing import Any
 import msgspec
 
 from ..schemas import check_supported, compile_pattern
+from .layouts import ACT_ORDER
 from .producer import ProducerConfig, groups_of, is_listed
-from .schemes import ACT_ORDER, PLAIN, Scheme
+from .schemes import PLAIN, Scheme
 
 _GPTQ_VERSIONS = {"gptq": "GPTQ v1", "gptq_v2": "GPTQ v2"}
 _AUTO_ROUND_PACKINGS = {

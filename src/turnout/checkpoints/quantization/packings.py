@@ -2,7 +2,7 @@
 
 import torch
 
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight columns lies
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
 
 
 def as_bytes(words: torch.Tensor) -> torch.Tensor:
@@ -18,6 +18,16 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
 
 def unpack_awq(words: torch.Tensor) -> torch.Tensor:
     return unpack(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2)
+
+
+def repack_awq(words: torch.Tensor) -> torch.Tensor:
+    """`pack(unpack_awq(words).mT)`, but faster, as it transposes whole words."""
+    experts, inputs, columns = words.shape
+    rows = words.new_empty(experts, columns, 8, inputs // 2, dtype=torch.uint8)
+    words = words.mT.contiguous()
+    for output, nibble in enumerate(_AWQ_NIBBLES):
+        rows[:, :, output] = pack((words >> 4 * nibble).to(torch.uint8) & 15)
+    return rows.flatten(1, 2)
 
 
 def pack(codes: torch.Tensor) -> torch.Tensor:
