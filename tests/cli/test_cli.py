@@ -60,7 +60,7 @@ def test_a_cpu_is_for_checking_only(command, device, known_ceilings):
         ("deepseek-v4-flash", "fast", 0.01, CEILINGS.flops),
         ("deepseek-v4-flash --precision fp8", "fp8", 0.08, CEILINGS.fp8_flops),
         ("deepseek-v4-flash-w4a8", "fp8", 0.08, CEILINGS.fp8_flops),
-        ("deepseek-v4-flash-w4a8 --precision high", "high", 0.01, CEILINGS.flops),
+        ("deepseek-v4-flash-w4a8 --precision fast", "fast", 0.01, CEILINGS.flops),
     ],
 )
 def test_the_precision_sets_the_limit_and_the_roofline(tmp_path, line, precision, limit, rate, known_ceilings):

@@ -34,7 +34,7 @@ Model = Annotated[str, typer.Argument(help="A preset (see `turnout presets`), or
 Layer = Annotated[int | None, typer.Option(min=0, help="Which layer of a checkpoint.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best one present")]
 Precision = Annotated[
-    Literal["fast", "high", "fp8"] | None,
+    Literal["fast", "high", "fp8"],
     typer.Option(
         help="Where activations may be rounded to FP8: beside FP8 weights, nowhere, or beside MXFP4 too.",
         show_default="fast, or the preset's own",
@@ -63,17 +63,18 @@ def _common_options(
 
 @app.command()
 def run(
+    context: typer.Context,
     model: Model = _DEFAULT_MODEL,
     layer: Layer = None,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch.")] = 64,
     device: Device = None,
-    precision: Precision = None,
+    precision: Precision = "fast",
     backend: Backend = None,
 ) -> None:
     """Run one layer, and print its error against the oracle, its time and its kernels."""
     with _plain_errors(), _err.status("Loading, compiling and timing"):
         workload = open_workload(model, layer, device, backend)
-        options: dict[str, Any] = {"precision": precision or workload.precision, "backend": backend}
+        options = _options(context, workload, precision, backend)
         explanation = explain(**workload.batch(tokens), **options)
         ceilings = ceilings_of(workload.device)
         result = measure(workload, tokens, options, ceilings)
@@ -84,13 +85,14 @@ def run(
 
 @app.command()
 def bench(
+    context: typer.Context,
     model: Model = _DEFAULT_MODEL,
     layer: Layer = None,
     tokens: Annotated[
         str | None, typer.Option(help="Token counts, with commas.", show_default="1 to 16384; to 256 on a CPU")
     ] = None,
     device: Device = None,
-    precision: Precision = None,
+    precision: Precision = "fast",
     backend: Backend = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
@@ -107,7 +109,7 @@ def bench(
             check_output(path, overwrite=force)
         with _err.status("Loading"):
             workload = open_workload(model, layer, device, backend)
-            options: dict[str, Any] = {"precision": precision or workload.precision, "backend": backend}
+            options = _options(context, workload, precision, backend)
             options["backend"] = explain(**workload.batch(1), **options).backend
             ceilings, baseline = ceilings_of(workload.device), Baseline(workload.layer.experts)
         steps = counts or (_CPU_SWEEP if workload.device.type == "cpu" else _GPU_SWEEP)
@@ -152,6 +154,13 @@ def export_solution(
 
 def main() -> None:
     app(prog_name="turnout")
+
+
+def _options(context: typer.Context, workload: Workload, precision: str, backend: str | None) -> dict[str, Any]:
+    """A preset's own precision gives way only to one that was typed."""
+    source = context.get_parameter_source("precision")
+    is_typed = source is not None and source.name != "DEFAULT"
+    return {"precision": precision if is_typed else workload.precision, "backend": backend}
 
 
 def _parse_counts(text: str) -> list[int]:
