@@ -35,10 +35,9 @@ def test_a_row_per_token(format, backend, device):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_row_per_route_with_a_plan_weights_and_a_bias(format, backend, device):
-    dtype = torch.bfloat16 if (format, backend) == ("mxfp4", "hopper") else FP16  # prepared weights refuse fp16
-    original, weight = weights(format, backend, device, bias=True, dtype=dtype)
+    original, weight = weights(format, backend, device, bias=True, dtype=FP16)
     for tokens in token_counts(device):
-        x = testing.random_rows(tokens * TOP_K, INPUTS, dtype=dtype, device=device)
+        x = testing.random_rows(tokens * TOP_K, INPUTS, dtype=FP16, device=device)
         ids = random_ids(tokens, device, -1, EXPERTS + 1).to(torch.uint32)
         factors = testing.random_rows(TOP_K, tokens, dtype=FP32, device=device, seed=1).T
         plan, out = turnout.plan(ids, EXPERTS, backend=backend), x.new_empty(len(x), OUTPUTS, dtype=FP32)

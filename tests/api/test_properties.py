@@ -12,17 +12,19 @@ import torch
 from hypothesis import strategies as st
 
 import turnout
-from support.cases import CASES, FORMATS, FP32, Problem, plain
+from support.cases import CASES, FORMATS, FP32, Problem, has_packed_form, plain
 from support.compiler import GPUS
 from support.hardware import HAS_GPU, HAS_HOPPER, HOPPER
 from support.properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards, widened
 from turnout import Router, Routing
 from turnout.backends import torch as torch_backend
+from turnout.convert.prepare import pack, unprepare
 from turnout.dispatch import execute
 from turnout.dispatch.calls import result_buffer
 from turnout.dispatch.execute import routed_layer
 from turnout.dispatch.selection import refusal
 from turnout.dryrun.meta import describe
+from turnout.formats import PACKED
 
 LONG_RUN = int(os.environ.get("TURNOUT_CASES", 0))
 SIMPLEST = [shard for shard in SHARDS if str(shard) in ("bf16", "fp8", "mxfp4-gpt_oss")]
@@ -101,8 +103,8 @@ def swapped_gate_and_up(forward, layer):
     gate_up = layer.experts.gate_up
     if layer.experts.layout == "interleaved":
         swap = torch.arange(gate_up.shape[1], device=layer.x.device) ^ 1
-        swapped = replace(gate_up, data=gate_up.data[:, swap], scale=gate_up.scale[:, swap], bias=gate_up.bias[:, swap])
-        forward(layer._replace(experts=replace(layer.experts, gate_up=swapped)))
+        swapped = replace(unprepare(layer.experts), gate_up=unprepare(gate_up).map(lambda tensor: tensor[:, swap]))
+        forward(layer._replace(experts=pack(swapped) if gate_up.format in PACKED else swapped))
     else:
         forward(layer._replace(experts=replace(layer.experts, layout="up_gate")))
 
@@ -139,12 +141,18 @@ def test_near_ties_are_those_that_decide_a_choice():
 
 @pytest.mark.parametrize(
     "name",
-    [*FORMATS, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("fp8-flashinfer-high", "mxfp4-deepseek_v4"))],
+    [
+        *FORMATS,
+        *(
+            pytest.param(name, marks=pytest.mark.gpu)
+            for name in ("fp8-flashinfer-high", "mxfp4-deepseek_v4", "mxfp4-fp8-gpt_oss", "fp8-by_channel-528")
+        ),
+    ],
 )
 def test_an_invariant_token_has_the_same_bits_alone_and_in_any_batch(name, backend, device):
     """Batches are drawn from one pool. Some repeat a few tokens, which changes how the experts' rows are tiled."""
     case = plain(name, backend) if name in FORMATS else next(case for case in CASES if str(case) == name)
-    case = replace(case, prepared=case.format == "mxfp4" and backend == "hopper")
+    case = replace(case, prepared=has_packed_form(case.format) and backend == "hopper")
     interpreted = backend == "triton" and not HAS_GPU
     pool = 5 if interpreted else 2100 if backend == "torch" else 5000
     problem = Problem(replace(case, sizes=(3, 128, 64)) if interpreted else case, device, backend, pool)

@@ -1,5 +1,7 @@
 """CUDA graphs, streams and devices."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -138,3 +140,24 @@ def test_work_goes_to_the_device_of_the_tensors():
     problem = Problem(plain("dense", None), torch.device("cuda", 1))
     problem.check(problem.run())
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.gpu
+def test_first_calls_from_many_threads_while_the_gpu_is_busy(kernel_backend, device, unpoisoned):
+    """Loading a kernel waits for the GPU, so the later threads find the first in the middle of that."""
+    problem = Problem(
+        replace(plain("dense", kernel_backend), router=turnout.Router(2, scale=1.375)), device, kernel_backend, 32
+    )
+    hook = triton.knobs.runtime.add_stages_inspection_hook
+
+    def call(tokens):
+        time.sleep((tokens - 24) / 4)
+        return turnout.moe(problem.x[:tokens], problem.logits[:tokens], *problem.args[2:], backend=kernel_backend)
+
+    torch.cuda._sleep(6 * 10**9)
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(call, range(24, 32)))
+    whole = problem.run()
+    problem.check(whole)
+    assert all(torch.equal(result, whole[: len(result)]) for result in (*results, call(24)))
+    assert triton.knobs.runtime.add_stages_inspection_hook is hook

@@ -7,15 +7,16 @@ import pytest
 import torch
 
 import turnout
-from support.cases import FORMATS, FP16, FP32, Case, Problem, plain
+from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain
 from support.compiler import GPUS
 from support.hardware import HOPPER
 from turnout import Routing, reference, testing
 from turnout.backends import Layer, Term
 from turnout.backends import triton as triton_backend
 from turnout.backends.common.launch import record
-from turnout.backends.triton import gradient_tiles, tiles, training
+from turnout.backends.gluon.operands import Codec
 from turnout.backends.triton import layer as triton_layer
+from turnout.backends.triton import tiles, training
 from turnout.convert.prepare import pack
 from turnout.device import gpu_of
 
@@ -53,6 +54,7 @@ TRITON_CASES = [
     Case("mxfp4", "mxfp4", gain=0.02),
     Case("mxfp4-input_major", "mxfp4", input_major=True, gain=0.02),
     Case("mxfp4-converted", "mxfp4", FP16, gain=0.5),
+    Case("int4", "int4", gain=0.02),
 ]
 TRITON_COUNTS = [[9, 0, 1, 2], [33, 0, 1, 2], [65, 0, 1, 2], [129, 0, 1, 2], [1200, 0, 1, 130]]
 DEPTHS = {
@@ -91,11 +93,14 @@ def test_those_are_all_the_triton_forward_tiles(gpu, monkeypatch):
 
 
 HOPPER_CASES = [
-    *(replace(plain(format, "hopper"), gain=0.02) for format in FORMATS[::2]),
+    *(replace(plain(format, "hopper"), gain=0.02) for format in FORMATS if format != "fp8_block"),
+    replace(plain("int4", "hopper"), name="int4-32", experts={"block": (1, 32)}, gain=0.02),
+    replace(plain("mxfp4", "hopper"), name="mxfp4-fp8", sizes=(0, 512, 512), options={"precision": "fp8"}, gain=0.02),
+    Case("fp8-by_channel", "fp8_block", sizes=(0, 512, 512), experts={"block": (1, None)}, gain=0.02),
     Case("fp8", "fp8_block", sizes=(0, 512, 512), gain=0.02),
     Case("biased", experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
     Case("biased-high", experts={"bias": True}, options=HIGH),
-    *(replace(plain(format, "hopper"), name=f"{format}-high", options=HIGH, gain=0.02) for format in FORMATS),
+    *(replace(plain(format, "hopper"), name=f"{format}-high", options=HIGH, gain=0.02) for format in FORMATS[:3]),
 ]
 EACH_WIDTH = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 2700]
 HOPPER_COUNTS = [EACH_WIDTH, EACH_WIDTH + [0] * 144]  # empty experts bring the average down to the narrow tiles
@@ -116,7 +121,7 @@ def test_hopper_tiled(case, counts, backend, device):
 def test_hopper_streamed(format, sizes, backend, device):
     """A program has fewer warps once there are more than two programs for each multiprocessor."""
     problem = Problem(replace(plain(format, backend), sizes=(6, *sizes), gain=0.02), device, backend)
-    for tokens in (1, 2, 3, 4)[: 2 if format == "mxfp4" else 4]:
+    for tokens in (1, 2, 3, 4)[: 2 if has_packed_form(format) else 4]:
         problem.draw(tokens)
         assert "hopper_streamed_down" in turnout.explain(*problem.args, backend=backend).kernels
         problem.check(problem.run())
@@ -129,13 +134,18 @@ def test_those_are_all_the_hopper_tilings():
         problem, routing = problem_with(case, counts, META, "hopper")
         with record() as launches:
             hopper.forward(layer_of(problem, routing, H100))
-        chosen |= {(problem.experts.down.format, each.args[-1]) for each in launches if "tiled" in each.name}
-    for (format, loop), narrow, biased in product(hopper.tiled.kernel.LOOPS.items(), (False, True), (False, True)):
-        for terms in (1, 2) if format == "fp8_block" else (1,):
-            tiling = loop.tiling(narrow, terms, biased)
-            offered |= {(format, tiling), (format, replace(tiling, run=32))}  # the second with fp32 results
+        loop = hopper.formats.LOOPS[problem.experts.down.format]
+        chosen |= {(loop, replace(each.args[-1], codec=None)) for each in launches if "tiled" in each.name}
+    for loop, narrow, biased, terms in product(hopper.formats.LOOPS.values(), (False, True), (False, True), (1, 2)):
+        tiling = loop.tiling(narrow, torch.bfloat16, terms, biased, Codec(2))
+        offered |= {(loop, tiling), (loop, replace(tiling, run=32))}  # the second with fp32 results
+    strips = hopper.formats.strips
+    offered |= {
+        (strips, strips.tiling(narrow, torch.bfloat16, 1, False, Codec(2, lines=5))) for narrow in (False, True)
+    }
+    offered.add((strips, strips.tiling(False, torch.float8_e4m3fn, 1, False, Codec(2))))
     assert chosen == offered
-    assert {width for _, tiling in offered for width in tiling.widths} <= set(EACH_WIDTH)
+    assert {width for _, tiling in offered for width in tiling.block_ms} <= set(EACH_WIDTH)
 
 
 SIDES = (1, 16, 24, 32, 48, 64, 72, 128, 160, 192, 768)
@@ -150,17 +160,17 @@ def transposed_shapes():
         *((each, torch.bfloat16) for each in FORMATS[1:]),
     ):
         for outputs, inputs in product(SIDES, SIDES):
-            if format != "mxfp4" or inputs % 32 == 0:
+            if not has_packed_form(format) or inputs % 32 == 0:
                 weight = testing.random_weight(1, outputs, inputs, format=format, dtype=dtype, device=META)
-                block = gradient_tiles.transposed_block((Term(torch.empty(0, dtype=dtype), weight),), GPU)
-                found[format, dtype, block, min(block.depth, gradient_tiles.side_for(outputs))] = outputs, inputs
+                block = tiles.dgrad_tile((Term(torch.empty(0, dtype=dtype), weight),), GPU)
+                found[format, dtype, block, min(block.block_k, tiles.side_for(outputs))] = outputs, inputs
     return [(format, dtype, *sizes) for (format, dtype, *_), sizes in found.items()]
 
 
 def outer_shapes():
     shapes = [(dtype, *sizes) for dtype in (torch.bfloat16, FP32) for sizes in product(SIDES, SIDES)]
     narrow_last = [(dtype, height, width) for dtype, height, width in shapes if height >= width or height > 64]
-    return list({(each[0], gradient_tiles.outer_block(*each[1:], each[0], GPU)): each for each in narrow_last}.values())
+    return list({(each[0], tiles.wgrad_tile(*each[1:], each[0], GPU)): each for each in narrow_last}.values())
 
 
 def sorted_plan(device):
@@ -186,6 +196,6 @@ def test_weight_gradient(dtype, height, width, device):
     (ids, plan), out = sorted_plan(device), torch.empty(3, height, width, device=device)
     left, right = (0.02 * testing.random_rows(703, n, dtype=dtype, device=device, seed=n) for n in (height, width + 1))
     right = right[:, :width].contiguous()
-    training.sum_outer_products(left, right, plan, out, GPU)
+    training.wgrad(left, right, plan, out, GPU)
     expected = torch.stack([left.double().where(ids == expert, 0).T @ right.double() for expert in range(3)])
     testing.assert_rows_close(out.flatten(1), expected.flatten(1), limit=1e-4)

@@ -12,10 +12,11 @@ from support.hardware import HOPPER
 from turnout import Weight, reference, testing
 from turnout.backends import Term
 from turnout.backends.common.launch import record
-from turnout.backends.triton import gradient_tiles, training
+from turnout.backends.triton import tiles as tile_table
+from turnout.backends.triton import training
 from turnout.convert.prepare import pack
 from turnout.device import Gpu, gpu_of
-from turnout.training.projection import Place, Projection, Routes, side_of
+from turnout.training.projection import PlannedOps, Projection, Target, padded_lora
 
 HOPPER_TILES = Gpu("tiles only", 90, 1, 0)
 
@@ -31,8 +32,8 @@ def tiles(request, device, monkeypatch):
     gpu = gpu_of(device)
     if request.param == "hopper" and gpu is not None and gpu.capability != 90:
         pytest.skip("needs SM90")
-    look_up, chosen = gradient_tiles._look_up, HOPPER_TILES if request.param == "hopper" else None
-    monkeypatch.setattr(gradient_tiles, "_look_up", lambda table, kind, gpu: look_up(table, kind, chosen))
+    look_up, chosen = tile_table._look_up, HOPPER_TILES if request.param == "hopper" else None
+    monkeypatch.setattr(tile_table, "_look_up", lambda table, kind, gpu: look_up(table, kind, chosen))
 
 
 @pytest.mark.parametrize("format", ["dense", "fp8_block", "mxfp4", "prepared"])
@@ -78,12 +79,12 @@ def test_hopper_adds_lora_at_every_width(format, backend, device):
     weight = with_lora(weight, 16)
     weight = replace(weight, lora=replace(weight.lora, scale=1024 if format == "mxfp4" else 1))
     for counts in ([1, 0, 33, 5, 0, 0, 64, 12, 20], [130, 0, 3, 40, 90, 128, 160, 3000, 12]):
-        (ids, plan), place = sorted_plan(counts, device), Place(backend, gpu_of(device))
-        projection = Projection(pack(weight), side_of(weight, torch.bfloat16), Routes(plan, place))
+        (ids, plan), target = sorted_plan(counts, device), Target(backend, gpu_of(device))
+        projection = Projection(pack(weight), padded_lora(weight, torch.bfloat16), PlannedOps(plan, target))
         x, upstream = (testing.random_rows(len(ids), size, device=device) for size in (576, 704))
         with record() as launches:
             projection.forward(x, x.dtype)
-        assert [launch.name for launch in launches].count("transposed_gemm") == 1
+        assert [launch.name for launch in launches].count("dgrad_gemm") == 1
         expected = reference.grouped_mm(x.requires_grad_(), weight, ids)
         testing.assert_rows_close(projection.forward(x.detach(), x.dtype)[0], expected.detach())
         of_x = projection.routes.multiply(*projection.terms(upstream, projection.low_gradient(upstream)))
@@ -105,9 +106,9 @@ def test_hoppers_weight_gradients(dtype, backend, device):
         left[ids == 10] = torch.nan
         out = left.new_empty(10, width, height).mT if turn % 2 else left.new_empty(10, height, width)
         with record() as launches:
-            hopper.sum_outer_products(left, right, plan, out, gpu_of(device))
-        assert [launch.name for launch in launches] == ["hopper_outer_gemm"]
-        hopper.sum_outer_products(left, right, plan, out, gpu_of(device))
+            hopper.wgrad(left, right, plan, out, gpu_of(device))
+        assert [launch.name for launch in launches] == ["hopper_wgrad_gemm"]
+        hopper.wgrad(left, right, plan, out, gpu_of(device))
         rights = right.double().repeat_interleave(4, 0)
         expected = torch.stack([left[ids == expert].double().T @ rights[ids == expert] for expert in range(10)])
         testing.assert_rows_close(out.flatten(0, 1), expected.flatten(0, 1), limit=0.004)
@@ -142,7 +143,7 @@ def test_weight_gradients_over_several_tiles(height, width, tiles, device):
     ids, plan = sorted_plan([130, 0, 3], device)
     left, right = (testing.random_rows(133, size, device=device, seed=size) for size in (height, width))
     out = torch.empty(3, height, width, device=device)
-    training.sum_outer_products(left, right, plan, out, gpu_of(device))
+    training.wgrad(left, right, plan, out, gpu_of(device))
     expected = torch.stack([left.double().where(ids == expert, 0).T @ right.double() for expert in range(3)])
     testing.assert_rows_close(out.flatten(1), expected.flatten(1), limit=1e-4)
 
@@ -159,6 +160,6 @@ def test_strides_beyond_int32(unpoisoned, device):
     weight = far((3, 16, 16), (16, 1), 256).copy_(testing.random_weight(3, 16, 16, device=device).data)
     out, gradient = torch.empty(3, 16, device=device), far((3, 16, 16), (16, 1), 1024).fill_(torch.nan)
     training.multiply((Term(rows, Weight(weight)),), plan, out, False, gpu_of(device))
-    training.sum_outer_products(rows, rows, plan, gradient, gpu_of(device))
+    training.wgrad(rows, rows, plan, gradient, gpu_of(device))
     testing.assert_rows_close(out, reference.grouped_mm(rows, weight.mT, ids))
     testing.assert_rows_close(gradient.flatten(1), (rows.double()[:, :, None] * rows.double()[:, None]).flatten(1))

@@ -16,8 +16,7 @@ from turnout.backends.common.combine import combine
 from turnout.backends.common.quantize import quantize_rows
 from turnout.backends.triton import layer as triton_layer
 from turnout.backends.triton import tiles
-from turnout.backends.triton.decode import decode_fp8, decode_mxfp4
-from turnout.backends.triton.dequantize import dequantize_mxfp4
+from turnout.backends.triton.formats.decode import decode_e2m1, decode_fp8, e8m0_factors
 from turnout.device import Gpu, gpu_of
 from turnout.formats.fp8_block import FP8
 from turnout.formats.nibbles import E2M1
@@ -50,7 +49,7 @@ def decode_every_fp8(out):
 @triton.jit
 def decode_every_mxfp4(out):
     scale, byte = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, 256)[None, :]
-    values = decode_mxfp4(tl.broadcast_to(byte.to(tl.uint8), (16, 256)), scale)
+    values = decode_e2m1(tl.broadcast_to(byte.to(tl.uint8), (16, 256)), e8m0_factors(scale))
     tl.store(out + (scale * 256 + byte)[:, :, None] * 2 + tl.arange(0, 2), values)
 
 
@@ -73,7 +72,9 @@ def test_mxfp4_is_dequantised_exactly(dtype, input_major, device):
     scale = torch.arange(256, dtype=torch.uint8, device=device).view(2, 128, 1).repeat(1, 1, 16)
     if input_major:
         data, scale = data.mT.contiguous().mT, scale.mT.contiguous().mT
-    assert_same_bits(dequantize_mxfp4(data, scale, dtype), every_mxfp4_value(dtype).view(2, 128, 512))
+    values = data.new_empty(2, 128, 512, dtype=dtype)
+    assert backend.dequantize(Weight(data, "mxfp4", scale=scale), values)
+    assert_same_bits(values, every_mxfp4_value(dtype).view(2, 128, 512))
 
 
 @pytest.mark.parametrize(("terms", "limit"), [(1, 0.04), (2, 0.002)])
@@ -124,7 +125,7 @@ def test_fp8_needs_no_fp8_hardware_and_then_rounds_nothing_to_it(case, device):
     ("format", "tile"),
     [
         (format, tile)
-        for format, kind in zip(FORMATS, ("16-bit", "fp8", "mxfp4"), strict=True)
+        for format, kind in zip(FORMATS, ("16-bit", "fp8", "e2m1", "4-bit", "4-bit"), strict=True)
         for tile in (*tiles.KINDS[kind].tiles, *(tile for (of, _), tile in tiles.WIDEST.items() if of == kind))
     ],
     ids=str,
@@ -133,9 +134,9 @@ def test_every_tile(format, tile, device, monkeypatch):
     """The first expert has a band of 8 token tiles and a part of another, and the last strip is partial."""
     fitted = tiles.fit(tile, tiles.Kind(2, 2 if format == "dense" else 1, ()), gpu_of(device) or AMPERE)
     monkeypatch.setattr(triton_layer, "choose_tile", lambda *_: fitted)
-    weight = testing.random_weight(3, tile.weight_rows + 16, 160, format=format, device=device)
-    ends = torch.tensor([8, 8, 9], dtype=torch.int32, device=device) * tile.tokens + 1
-    x = testing.random_rows(9 * tile.tokens + 3, 160, device=device)
+    weight = testing.random_weight(3, tile.block_n + 16, 160, format=format, device=device)
+    ends = torch.tensor([8, 8, 9], dtype=torch.int32, device=device) * tile.block_m + 1
+    x = testing.random_rows(9 * tile.block_m + 3, 160, device=device)
     actual = x.new_empty(len(x), weight.shape[1])
     backend.grouped_mm(Matmul(x, None, weight, None, ends, None, actual, gpu_of(device)))  # a replay has its own tile
     testing.assert_rows_close(actual, reference.grouped_mm(x, weight, ends=ends), limit=testing.error_limit(weight))
@@ -198,7 +199,6 @@ def test_fp32_is_not_rounded_to_tf32(device):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        (Case("prepared", "mxfp4", prepared=True), "unprepare"),
         (Case("blocks", "fp8_block", experts={"block": (128, 24)}), "multiple of 16"),
         (Case("fp32-x", "mxfp4", FP32), "fp32"),
     ],

@@ -36,7 +36,7 @@ def test_triton_kernels(capability):
 @pytest.mark.parametrize("capability", GPUS)
 def test_gradient_kernels(capability):
     compiled = run("compile_gradients", capability, list(GPUS).index(capability), len(GPUS))
-    assert all(name in compiled for name in ("transposed_gemm", "weight_gradient_gemm", "activate_routes"))
+    assert all(name in compiled for name in ("dgrad_gemm", "wgrad_gemm", "activate_routes"))
 
 
 @pytest.mark.parametrize("shard", range(HOPPER_SHARDS))

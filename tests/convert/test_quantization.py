@@ -80,7 +80,7 @@ def test_dense_weights_are_not_copied():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="format: expected one of 'dense', 'fp8_block', 'mxfp4', .* got 'int3'"):
+    with pytest.raises(ValueError, match=r"format: expected one of 'dense', 'fp8_block', 'mxfp4', .* got 'int3'"):
         turnout.quantize(normal(1, 8, 32), "int3")
     with pytest.raises(ValueError, match="tensor: expected a multiple of 32 inputs for MXFP4, got 40"):
         turnout.quantize(normal(1, 8, 40), "mxfp4")

@@ -5,13 +5,18 @@ from dataclasses import dataclass, field, replace
 import torch
 
 import turnout
-from turnout import Activation, Placement, Router, Routing, Weight, reference, testing
+from turnout import Activation, Placement, Router, Routing, reference, testing
 from turnout.convert.prepare import pack
+from turnout.formats import PACKED, STORED, packed_name
 
 FP16, FP32 = torch.float16, torch.float32
 FP8_SIZES = (6, 512, 384)  # a much shorter row has too few values for FP8 rounding to average out below the limit
 DEEPSEEK_V3 = Router(4, score="sigmoid", scale=2.5, num_groups=4, top_groups=2)
 DEEPSEEK_V4 = Router(3, score="sqrt_softplus", scale=1.5)
+
+
+def has_packed_form(format):
+    return packed_name(format) in PACKED
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,17 @@ class Case:
     options: dict = field(default_factory=dict)  # for moe
     gain: float = 1.0  # of x, so that clamps bite
     input_major: bool = False
+    zero_points: bool = True  # of INT4
     prepared: bool = False
-    declined_by: tuple[str, ...] = ()  # besides Hopper for unprepared MXFP4, and Triton for prepared
+    declined_by: tuple[str, ...] = ()  # besides Hopper for 4-bit weights that are not prepared
 
     def __str__(self):
         return self.name + "-prepared" * self.prepared
 
     def declines(self, backend):
-        by_format = self.format == "mxfp4" and backend == ("triton" if self.prepared else "hopper")
-        return by_format or backend in self.declined_by
+        return (
+            backend == "hopper" and has_packed_form(self.format) and not self.prepared
+        ) or backend in self.declined_by
 
 
 # fmt: off
@@ -72,6 +79,7 @@ CASES = [
     Case("fp8-ungated-1856-input", "fp8_block", sizes=(3, 128, 1856),
          experts={"layout": "up", "activation": "relu2", "weight_on": "input"}),
     Case("fp8-pair-528", "fp8_block", sizes=(3, 528, 400), experts={"layout": "pair"}),
+    Case("fp8-by_channel-528", "fp8_block", sizes=(4, 528, 720), experts={"block": (1, None), "bias": True}),
     Case("fp8-small_blocks", "fp8_block", sizes=(3, 160, 96), experts={"block": (32, 64)}, declined_by=("hopper",)),
 
     Case("mxfp4", "mxfp4"),
@@ -83,10 +91,24 @@ CASES = [
          options={"precision": "high"}),
     Case("mxfp4-input_major-704", "mxfp4", sizes=(4, 192, 704), input_major=True, placement="range", router=Router(6),
          experts={"layout": "up_gate"}),
-    Case("mxfp4-fp16", "mxfp4", FP16, sizes=(3, 128, 64), experts={"bias": True}, declined_by=("hopper",)),
+    Case("mxfp4-fp16", "mxfp4", FP16, sizes=(3, 128, 64), experts={"bias": True}),
     Case("mxfp4-ungated-1856-fp8_x", "mxfp4", sizes=(3, 128, 1856), inputs=("x_scale",),
          experts={"layout": "up", "activation": "gelu_tanh", "weight_on": "input"}),
     Case("mxfp4-160", "mxfp4", sizes=(3, 160, 96)),
+    Case("mxfp4-fp8-gpt_oss", "mxfp4", sizes=(3, 576, 704), gain=3, options={"precision": "fp8"},
+         experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
+
+    Case("nvfp4", "nvfp4"),
+    Case("nvfp4-fp16-interleaved-gelu", "nvfp4", FP16, sizes=(3, 192, 320),
+         experts={"layout": "interleaved", "activation": "gelu", "bias": True}),
+    Case("nvfp4-80", "nvfp4", sizes=(3, 80, 48), experts={"layout": "pair"}),
+
+    Case("int4", "int4"),
+    Case("int4-32-symmetric-relu", "int4", sizes=(4, 192, 320), zero_points=False,
+         experts={"block": (1, 32), "layout": "up", "activation": "relu"}),
+    Case("int4-64-fp16-high", "int4", FP16, sizes=(3, 320, 192), options={"precision": "high"},
+         experts={"block": (1, 64), "layout": "up_gate", "bias": True}),
+    Case("int4-by_row-160", "int4", sizes=(3, 160, 96), input_major=True, experts={"block": (1, None)}),
 ]
 GPU_CASES = [
     Case("mxfp4-v4.1_flash_draft", "mxfp4", sizes=(128, 5120, 2304), router=DEEPSEEK_V4, gain=6,
@@ -95,9 +117,11 @@ GPU_CASES = [
 ]
 # fmt: on
 for table in (CASES, GPU_CASES):
-    table += [replace(case, prepared=True) for case in table if case.format == "mxfp4" and case.sizes[1] % 64 == 0]
+    table += [
+        replace(case, prepared=True) for case in table if has_packed_form(case.format) and case.sizes[1] % 64 == 0
+    ]
 
-FORMATS = ("dense", "fp8_block", "mxfp4")
+FORMATS = tuple(STORED)
 
 
 def token_counts(case, backend, device):
@@ -110,7 +134,7 @@ def token_counts(case, backend, device):
 def plain(format, backend):
     """The simplest case of a format that `backend` runs. Tests that start from it share their compiled kernels."""
     sizes = FP8_SIZES if format == "fp8_block" else Case.sizes
-    return Case(format, format, sizes=sizes, prepared=format == "mxfp4" and backend == "hopper")
+    return Case(format, format, sizes=sizes, prepared=has_packed_form(format) and backend == "hopper")
 
 
 def small(format, backend, device):
@@ -137,14 +161,15 @@ def build_experts(case, device):
         local = torch.randperm(16, generator=torch.Generator().manual_seed(0))
         options["placement"] = Placement(map=local.where(local < count, -1).to(device))
     experts = testing.random_experts(count, hidden, intermediate, format=case.format, **options, **case.experts)
+    if not case.zero_points:
+        experts = experts.map(lambda weight: replace(weight, zero_point=None))
     if case.input_major:
         experts = replace(experts, gate_up=input_major(experts.gate_up), down=input_major(experts.down))
     return experts, pack(experts) if case.prepared else experts
 
 
 def input_major(weight):
-    scale = None if weight.scale is None else weight.scale.mT.contiguous().mT
-    return Weight(weight.data.mT.contiguous().mT, weight.format, scale=scale, bias=weight.bias)
+    return weight.map(lambda tensor: tensor.mT.contiguous().mT if tensor.ndim == 3 else tensor)
 
 
 def build_inputs(case, experts, tokens, device):

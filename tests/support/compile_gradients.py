@@ -15,12 +15,12 @@ from turnout.backends.common.launch import record
 from turnout.dryrun.variants import signature
 
 KERNELS = (
-    "transposed_gemm",
-    "weight_gradient_gemm",
+    "dgrad_gemm",
+    "wgrad_gemm",
     "activate_routes",
     "route_backward",
     "split_values",
-    "hopper_outer_gemm",
+    "hopper_wgrad_gemm",
 )
 ON_HOPPER = [("bf16", 0), ("fp8", 16), ("mxfp4-prepared", 16), ("mxfp4-input_major-704", 0)]
 
@@ -33,7 +33,7 @@ def step_launches(case, rank, gpu, tokens):
 
 def is_for_training(launch):
     """Hopper's other loops are those of inference."""
-    return launch.name == "hopper_tiled_gemm" and (launch.args[-1].input_major or launch.args[3][0].sides)
+    return launch.name == "hopper_tiled_gemm" and (launch.args[-1].input_major or launch.args[3][0].lora)
 
 
 def main(capability, turn=0, turns=1):

@@ -9,6 +9,7 @@ every kernel, format and tile that those cases leave out.
 import sys
 import time
 from dataclasses import replace
+from itertools import cycle
 
 import torch
 
@@ -17,7 +18,7 @@ from support.cases import CASES, FORMATS, FP16, FP32, GPU_CASES, Case, Problem
 from support.compiler import GPUS, compile_for, faults, stores_to_shared
 from turnout import Router, testing
 from turnout.backends.common.launch import record
-from turnout.backends.triton.dequantize import dequantize_mxfp4
+from turnout.backends.triton import dequantize
 from turnout.compat.triton_kernels.kernels import tabulate
 from turnout.compat.triton_kernels.records import Request
 from turnout.compat.vllm.kernels import align
@@ -59,7 +60,7 @@ def matmul_calls(backend):
         (128, FP16, {"routes": ids, "route_weights": ids.float(), "precision": "high", "out_dtype": FP32}),
         (128, torch.bfloat16, {"ends": ends}),
     )
-    for format, (rows, dtype, options) in zip(FORMATS, ways, strict=True):
+    for format, (rows, dtype, options) in zip(FORMATS, cycle(ways)):
         weight = testing.random_weight(128, 1536, 2048, format=format, dtype=dtype, device=META)
         x = testing.random_rows(rows, 2048, dtype=dtype, device=META)
         weight = pack(weight) if backend == "hopper" else weight
@@ -69,7 +70,7 @@ def matmul_calls(backend):
 def other_launches(gpu):
     weight = testing.random_weight(32, 5760, 2880, format="mxfp4", device=META)
     with record() as found:
-        dequantize_mxfp4(weight.data, weight.scale, torch.bfloat16)
+        dequantize(weight, torch.empty(weight.shape, dtype=torch.bfloat16, device=META))
         for tokens in (1, MAX_TOKENS):
             tabulate(testing.random_rows(tokens, 128, device=META), Request(4, False, None, 128, tokens), gpu)
             ids = torch.empty(tokens, 8, dtype=torch.int32, device=META)
@@ -84,7 +85,11 @@ def argument(launch, name):
 def family(launch):
     if launch.name != "grouped_gemm":
         return launch.name
-    return argument(launch, "FORM").format, argument(launch, "x").dtype, argument(launch, "TILE")
+    return (
+        argument(launch, "LOAD").fn.__module__.rpartition(".")[2],
+        argument(launch, "x").dtype,
+        argument(launch, "TILE"),
+    )
 
 
 def select(gpu, backend, turn, turns):

@@ -9,7 +9,7 @@ from turnout import Lora, reference, testing, training
 from turnout.convert.prepare import pack
 from turnout.dispatch.calls import LayerCall, inputs
 from turnout.routing import Gating
-from turnout.weights import projections
+from turnout.weights import experts_in_stored_order, projections
 
 LIMIT = 0.02
 # Cases and LoRA ranks with every activation, format, layout and place of the route's weight, kept and recomputed.
@@ -28,6 +28,12 @@ KERNEL_CASES = [
     ("mxfp4-deepseek_v4", 0),
     ("mxfp4-gpt_oss-2880", 8),
     ("mxfp4-input_major-704", 0),
+    ("mxfp4-fp16", 4),
+    ("fp8-by_channel-528", 16),
+    ("nvfp4-80", 4),
+    ("nvfp4-fp16-interleaved-gelu-prepared", 8),
+    ("int4-by_row-160", 0),
+    ("int4-32-symmetric-relu-prepared", 16),
 ]
 
 
@@ -47,7 +53,7 @@ def adapted(experts, rank):
 
 
 def parameters(weight, name):
-    found = {"data": weight.data if weight.format == "dense" else None, "bias": weight.bias}
+    found = {"data": None if weight.is_quantized else weight.data, "bias": weight.bias}
     if weight.lora is not None:
         found |= {"a": weight.lora.a, "b": weight.lora.b}
     return {f"{name}.{key}": tensor.requires_grad_() for key, tensor in found.items() if tensor is not None}
@@ -98,8 +104,9 @@ class Training(Problem):
         given, leaves, kept = self.tensors.get, set(self.leaves.values()), []
         gating = Gating(self.logits, self.router, *map(given, Gating._fields[2:]))
         options = None, None, self.case.options.get("precision", "fast"), False, None, None, None
-        call = LayerCall(self.x, given("x_scale"), gating, self.experts, given("shared_scale"), *options)
-        wanted = [each for each in inputs(call) if each in leaves]  # preparing may have copied a bias
+        experts = experts_in_stored_order(self.experts)
+        call = LayerCall(self.x, given("x_scale"), gating, experts, given("shared_scale"), *options)
+        wanted = [each for each in inputs(call) if each in leaves]
         with torch.no_grad():
             training.gradients(call, wanted, training.layer(call, gpu, kept), kept, gpu)
 

@@ -28,9 +28,7 @@ def with_tensors(experts, data, others):
     """Applies one function to each weight's data, and another to its scales, its bias and its LoRA."""
 
     def convert(weight):
-        small = {name: others(tensor) for name in ("scale", "bias") if (tensor := getattr(weight, name)) is not None}
-        lora = weight.lora and replace(weight.lora, a=others(weight.lora.a), b=others(weight.lora.b))
-        return replace(weight, data=data(weight.data), lora=lora, **small)
+        return weight.map(lambda tensor: (data if tensor is weight.data else others)(tensor))
 
     *first, down = map(convert, projections(experts))
     return replace(experts, gate_up=first[0] if len(first) == 1 else tuple(first), down=down)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import turnout
-from support.cases import DEEPSEEK_V4, FP16, FP32, Case
+from support.cases import DEEPSEEK_V4, FORMATS, FP16, FP32, Case, has_packed_form
 from support.gradients import adapted, assert_gradients_close, gradients, parameters, parameters_of
 from support.layouts import laid_out, with_tensors
 from turnout import Activation, Placement, Router, Routing, reference, testing
@@ -38,8 +38,7 @@ def portable(name, *args, **options):
     return Case(name, *args, declined_by=("hopper",), **options)
 
 
-# FP8 with precision="fast" is held to its limit only from 512 values a row on. The first and the last four shards
-# compile no Hopper kernel, so they are the ones that 16 workers take two of.
+# FP8 with precision="fast" is held to its limit only from 512 values a row on.
 # fmt: off
 SHARDS = [
     Shard(portable("bf16-odd", sizes=(5, 41, 27), router=Router(3, score="sigmoid"), inputs=("expert_scale",),
@@ -80,7 +79,16 @@ SHARDS = [
     Shard(Case("mxfp4-fp8_x-map", "mxfp4", sizes=(5, 128, 256), router=Router(3), placement="map", inputs=("x_scale",),
                experts={"layout": "up_gate", "weight_on": "intermediate"}),
           step=64, total=8, choice=INT64, weights="transposed", others="stepped"),
+    Shard(Case("mxfp4-fp8", "mxfp4", sizes=(6, 512, 768), options={"precision": "fp8"}),
+          step=64, choice=INT32, rows="odd"),
+    Shard(Case("nvfp4", "nvfp4", sizes=(7, 192, 128), router=Router(3),
+               experts={"layout": "interleaved", "bias": True}), step=64, others="stepped"),
+    Shard(Case("int4-fp16", "int4", FP16, sizes=(5, 128, 192), experts={"block": (1, 32), "activation": "gelu"}),
+          step=64, choice=INT64),
+    Shard(Case("fp8-by_channel", "fp8_block", sizes=(5, 528, 784), experts={"block": (1, None)}), choice=INT32),
 
+    Shard(portable("nvfp4-16", "nvfp4", FP16, sizes=(4, 80, 48), experts={"layout": "pair"}), weights="odd"),
+    Shard(portable("int4-96", "int4", sizes=(4, 160, 96), experts={"block": (1, 96)}), step=32, weights="transposed"),
     Shard(portable("bf16-input_major-shared", sizes=(4, 64, 48), shared={"size": 80}, inputs=("shared_scale",),
                    experts={"activation": Activation(limit=1.0, clamp="after")}), choice=INT64, weights="transposed"),
     Shard(portable("fp16-fp8_x-given_ids", dtype=FP16, sizes=(9, 136, 56), router=Router(3, score="sqrt_softplus"),
@@ -126,7 +134,7 @@ def shards(draw, exact=False):
     def any_of(*values):
         return draw(st.sampled_from(values))
 
-    format, groups, size = any_of("dense", "fp8_block", "mxfp4"), any_of(1, 2, 3), draw(st.integers(2, 7))
+    format, groups, size = any_of(*FORMATS), any_of(1, 2, 3), draw(st.integers(2, 7))
     total, kept = groups * size, draw(st.integers(1, groups))
     router = Router(
         draw(st.integers(1, kept * size)),
@@ -140,7 +148,9 @@ def shards(draw, exact=False):
     layout, clamped = any_of("gate_up", "up_gate", "interleaved", "pair", "up"), Activation(limit=1, clamp="after")
     experts = {
         "layout": layout,
-        "activation": any_of("silu", "gelu_tanh", "relu2", *(() if layout == "up" else ("gpt_oss", clamped))),
+        "activation": any_of(
+            "silu", "gelu", "gelu_tanh", "relu", "relu2", *(() if layout == "up" else ("gpt_oss", clamped))
+        ),
         "weight_on": any_of("output", "intermediate", "input"),
         "bias": any_of(False, True),
     }
@@ -148,7 +158,7 @@ def shards(draw, exact=False):
     choice = any_of(FP32, BF16, FP16, INT32, INT64, UINT32)
     optional = ["x_scale"] * (not exact) + ["shared_scale"] * bool(shared)
     optional += ["choice_bias", "expert_scale", "expert_ids"] * choice.is_floating_point
-    step = 32 if format == "mxfp4" else 1
+    step = 32 if has_packed_form(format) else 1
     sizes = draw(st.integers(1, total)) if placement else total, *(step * any_of(*range(32 // step, 200 // step)),) * 2
     inputs = tuple(name for name in optional if any_of(False, True))
     dtype, options = FP32 if exact else any_of(BF16, FP16, FP32), {**HIGH, "out_dtype": FP32}

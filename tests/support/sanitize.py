@@ -73,7 +73,7 @@ def workloads():
     for backend in backends:
         found |= {f"{backend} {case}": partial(layer, case, backend) for case in CASES if not case.declines(backend)}
         found |= {f"{backend} product {format}": partial(product, format, backend) for format in FORMATS}
-    steps = KERNEL_CASES + [("mxfp4-prepared", 16)] * ("hopper" in backends)
+    steps = KERNEL_CASES + [("mxfp4-prepared", 16), ("int4-prepared", 16)] * ("hopper" in backends)
     return found | {f"step {name}": partial(step, named[name], rank) for name, rank in steps}
 
 

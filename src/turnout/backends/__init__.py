@@ -70,6 +70,16 @@ class ActivationGradients(NamedTuple):
     weights: torch.Tensor  # contiguous fp32 [T, K]
 
 
+class Numerics(NamedTuple):
+    """What a backend rounds activations to. It depends on the call, and not on the weights' format alone."""
+
+    x: torch.dtype  # as the first GEMM reads it
+    intermediate: torch.dtype
+    outputs: torch.dtype  # of each route
+    scaled: str | None = None  # the intermediate, and x if it is rounded, have a scale for each "block" or "row"
+    terms: int = 1  # how many FP8 numbers hold a value
+
+
 class Backend(Protocol):
     """Each backend is a package with these functions."""
 
@@ -85,7 +95,7 @@ class Backend(Protocol):
 
 
 class Steps(Protocol):
-    """What training and LoRA need besides `grouped_mm`: the `steps` module of the PyTorch and Triton backends.
+    """What training and LoRA need besides `grouped_mm`: each backend's `training` module.
 
     Rows are in route order. Those of a route that has no expert here are never read, and need not be written.
     """
@@ -96,9 +106,7 @@ class Steps(Protocol):
     def multiply(self, terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, gpu: Gpu | None) -> None:
         """Writes or adds the sum of the terms to `out`, contiguous [T * K, in]. If it writes, other rows become 0."""
 
-    def sum_outer_products(
-        self, left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None
-    ) -> None:
+    def wgrad(self, left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
         """Writes `out[e] = left.T @ right` over expert e's routes. Each has a row per token or per route."""
 
     def activate(self, work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:

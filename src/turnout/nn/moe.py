@@ -3,9 +3,9 @@
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 
 from ..activations import Activation
+from ..backends.torch.scores import SCORES
 from ..checkpoints.layer import LoadedLayer, moe_arguments
 from ..errors import bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats import dense
@@ -17,11 +17,6 @@ from .experts import ExpertsModule
 from .pinned import PinnedDtypes
 
 _CHOICE_BIAS = "e_score_correction_bias"
-_LOG_SCORES = {  # up to a constant for each token
-    "softmax": lambda logits: logits,
-    "sigmoid": F.logsigmoid,
-    "sqrt_softplus": lambda logits: F.softplus(logits.clamp(min=-80)).log() / 2,
-}
 
 
 class MoE(torch.nn.Module):
@@ -194,7 +189,7 @@ def _balance_loss(logits: torch.Tensor, ids: torch.Tensor, router: Router, mask:
     tokens, count = logits.shape
     kept = logits.new_ones(tokens, 1, dtype=torch.bool) if mask is None else mask.reshape(-1, 1)
     logits = logits.where(kept, 0)  # padding may be NaN
-    scores = _LOG_SCORES[router.score](logits).softmax(1).where(kept, 0).sum(0) / kept.sum().clamp(min=1)
+    scores = SCORES[router.score].log(logits).softmax(1).where(kept, 0).sum(0) / kept.sum().clamp(min=1)
 
     counted = (kept & (ids >= 0)).flatten().int()
     routes = counted.new_zeros(count).scatter_add(0, ids.flatten().clamp(min=0).long(), counted)

@@ -15,18 +15,18 @@ from ..routing import Gating, Routing, top_k_of
 from ..weights import Experts, Weight, experts_in_stored_order, has_lora, projections
 from .projection import (
     Gradients,
-    Place,
-    Routes,
+    PlannedOps,
+    Target,
     held,
     note_bias_gradient,
     note_gradients,
+    padded_lora,
     padded_rank,
-    side_of,
     wanted_of,
     working_input,
 )
 from .routing import route_gradients
-from .stages import Pass, kept_dtype
+from .stages import Stages, intermediate_dtype, kept_dtype
 
 
 def keeps(call: LayerCall) -> bool:
@@ -40,10 +40,18 @@ def empty_kept(call: LayerCall) -> list[torch.Tensor]:
     kept, dtype = [], working_dtype(call)
     for experts, top_k in (call.experts, top_k_of(call.routing)), (call.experts.shared, 1):
         if experts is not None:
-            routes, weights = call.x.shape[0] * top_k, projections(experts)
-            kept += [call.x.new_empty(routes, each.shape[1], dtype=kept_dtype(experts, dtype)) for each in weights[:-1]]
-            kept += [call.x.new_empty(routes, padded_rank(each.lora), dtype=dtype) for each in weights if each.lora]
+            routes, weights, dtypes = call.x.shape[0] * top_k, projections(experts), _input_dtypes(call, experts)
+            stored = kept_dtype(experts, dtype, dtypes[-1])
+            kept += [call.x.new_empty(routes, each.shape[1], dtype=stored) for each in weights[:-1]]
+            for weight, its_dtype in zip(weights, dtypes, strict=True):
+                kept += [call.x.new_empty(routes, padded_rank(weight.lora), dtype=its_dtype)] if weight.lora else []
     return kept
+
+
+def _input_dtypes(call: LayerCall, experts: Experts) -> list[torch.dtype]:
+    """One for each projection."""
+    dtype, in_pytorch = working_dtype(call), call.backend == "torch" or (call.backend is None and call.x.is_cpu)
+    return [dtype] * (len(projections(experts)) - 1) + [intermediate_dtype(experts, dtype, call.precision, in_pytorch)]
 
 
 def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = None) -> torch.Tensor:
@@ -56,7 +64,7 @@ def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = No
         if kept is not None:
             kept += empty_kept(call)
         return out
-    routed, shared = _passes(call, working_input(call), gpu)
+    routed, shared = _stages(call, working_input(call), gpu)
     addend, second = None, []
     if shared is not None:
         addend = out.new_empty(out.shape, dtype=execute.addend_dtype(call.experts))
@@ -73,8 +81,8 @@ def layer_gradients(
     if call.experts.activation_table is not None:
         raise NotImplementedError("Gradients are not built for experts with an activation_table")
     x = working_input(call)
-    routed, shared = _passes(call, x, gpu)
-    upstream, remaining = upstream.to(x.dtype).contiguous(), iter(kept) if kept else None
+    routed, shared = _stages(call, x, gpu)
+    remaining = iter(kept) if kept else None
     of_x, of_weights = _backward(routed, x, remaining, upstream, found)
     if shared is not None:
         more, of_scale = _backward(shared, x, remaining, upstream, found)
@@ -89,60 +97,64 @@ def layer_gradients(
         route_gradients(RouteCall(call.routing, call.backend), routed.routing.expert_ids, of_weights, found, gpu)
 
 
-def _passes(call: LayerCall, x: torch.Tensor, gpu: Gpu | None) -> tuple[Pass, Pass | None]:
+def _stages(call: LayerCall, x: torch.Tensor, gpu: Gpu | None) -> tuple[Stages, Stages | None]:
     routing, experts = call.routing, call.experts
     if isinstance(routing, Gating):
         routing = execute.route(RouteCall(routing, call.backend), gpu)
-    routed = _pass(x, routing.expert_ids, routing.weights, experts, Place(call.backend, gpu))
+    routed = _stages_of(call, x, routing.expert_ids, routing.weights, experts, Target(call.backend, gpu))
     if experts.shared is None:
         return routed, None
     ids = x.new_zeros(len(x), 1, dtype=torch.int32)
     weights = x.new_ones(len(x), dtype=torch.float32) if call.shared_scale is None else call.shared_scale
-    return routed, _pass(x, ids, weights[:, None], experts.shared, Place(execute.shared_backend(call), gpu))
+    return routed, _stages_of(call, x, ids, weights[:, None], experts.shared, Target(execute.shared_backend(call), gpu))
 
 
-def _pass(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts, place: Place) -> Pass:
+def _stages_of(
+    call: LayerCall, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts, target: Target
+) -> Stages:
     if experts.weight_on == "input":
         x = (x[:, None] * weights.float()[..., None]).to(x.dtype).flatten(0, 1)
-    sides = tuple([side_of(weight, x.dtype) for weight in projections(experts)])
-    return Pass(x, Routing(ids, weights.contiguous()), experts, sides, place)
+    dtypes = _input_dtypes(call, experts)
+    loras = tuple(map(padded_lora, projections(experts), dtypes))
+    return Stages(x, Routing(ids, weights.contiguous()), experts, loras, dtypes[-1], target)
 
 
 def _forward(
-    work: Pass, out: torch.Tensor, precision: str, status: torch.Tensor | None, addend: torch.Tensor | None
+    work: Stages, out: torch.Tensor, precision: str, status: torch.Tensor | None, addend: torch.Tensor | None
 ) -> list[torch.Tensor]:
-    preactivations, lows = work.place.replay(Pass.forward, work, out, precision, status, addend)
+    preactivations, lows = work.target.replay(Stages.forward, work, out, precision, status, addend)
     return [*preactivations, *(low for low in lows if low is not None)]
 
 
 def _backward(
-    work: Pass, x: torch.Tensor, kept: Iterator[torch.Tensor] | None, upstream: torch.Tensor, found: Gradients
+    work: Stages, x: torch.Tensor, kept: Iterator[torch.Tensor] | None, upstream: torch.Tensor, found: Gradients
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
     """Finds the parameters' gradients, and returns those of x, if it is wanted, and of the route weights."""
-    weight_on, weights, replay = work.experts.weight_on, work.routing.weights, work.place.replay
+    weight_on, weights, replay = work.experts.weight_on, work.routing.weights, work.target.replay
     *first, down = projections(work.experts)
+    upstream = upstream.to(work.intermediate).contiguous()
     preactivations = None if kept is None else tuple([next(kept) for _ in first])
-    *lows, low = [None if kept is None or side is None else next(kept) for side in work.sides]
+    *lows, low = [None if kept is None or padded is None else next(kept) for padded in work.loras]
     if low is not None and weight_on == "output":
         low = torch.mul(low, weights.view(-1, 1), out=torch.empty_like(low))
 
     wanted = wanted_of(down, found)
-    plan, upstreams, of_weights, gradients = replay(Pass.through_down, work, preactivations, low, upstream, wanted)
-    routes = Routes(plan, work.place)
+    plan, upstreams, of_weights, gradients = replay(Stages.through_down, work, preactivations, low, upstream, wanted)
+    routes = PlannedOps(plan, work.target)
     note_gradients(down, gradients, found)
     note_bias_gradient(down, routes, upstream, found, weights if weight_on == "output" else None)
     if weight_on == "output" and down.bias is not None:
         column = Weight(down.bias.to(upstream.dtype)[..., None])
-        replay(Routes.multiply_into, routes, of_weights.view(-1, 1), Term(upstream, column))
+        replay(PlannedOps.multiply_into, routes, of_weights.view(-1, 1), Term(upstream, column))
 
-    of_x, of_lows = replay(Pass.to_input, work, plan, upstreams, x in found or weight_on == "input")
+    of_x, of_lows = replay(Stages.to_input, work, plan, upstreams, x in found or weight_on == "input")
     if of_x is not None and weight_on == "input":
         of_x = of_x.unflatten(0, weights.shape).float()
         of_weights = held((of_x * x[:, None]).sum(2), plan)
         of_x = (of_x * held(weights, plan)[..., None]).sum(1).to(x.dtype)
 
     each_wanted = tuple([wanted_of(weight, found) for weight in first])
-    each_found = replay(Pass.to_gate_and_up, work, plan, each_wanted, tuple(lows), upstreams, of_lows)
+    each_found = replay(Stages.to_gate_and_up, work, plan, each_wanted, tuple(lows), upstreams, of_lows)
     for weight, gradients, its_upstream in zip(first, each_found, upstreams, strict=True):
         note_gradients(weight, gradients, found)
         note_bias_gradient(weight, routes, its_upstream, found)

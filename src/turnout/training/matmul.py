@@ -8,13 +8,13 @@ from ..dispatch.calls import MatmulCall, PlanCall, working_dtype
 from ..schedule import ELSEWHERE, Plan
 from .projection import (
     Gradients,
-    Place,
+    PlannedOps,
     Projection,
-    Routes,
+    Target,
     held,
     note_bias_gradient,
     note_gradients,
-    side_of,
+    padded_lora,
     wanted_of,
     working_input,
 )
@@ -23,14 +23,14 @@ from .projection import (
 def grouped_mm(call: MatmulCall, gpu: Gpu | None) -> torch.Tensor:
     out = execute.grouped_mm(call, gpu)
     if call.weight.lora is not None and len(out) > 0:
-        projection, replay = _projection(call, gpu), Place(call.backend, gpu).replay
+        projection, replay = _projection(call, gpu), Target(call.backend, gpu).replay
         low = replay(Projection.shrink, projection, working_input(call))
-        replay(Routes.multiply_into, projection.routes, out, projection.expansion(_weighted(low, call)))
+        replay(PlannedOps.multiply_into, projection.routes, out, projection.expansion(_weighted(low, call)))
     return out
 
 
 def matmul_gradients(call: MatmulCall, upstream: torch.Tensor, found: Gradients, gpu: Gpu | None) -> None:
-    x, projection, replay = working_input(call), _projection(call, gpu), Place(call.backend, gpu).replay
+    x, projection, replay = working_input(call), _projection(call, gpu), Target(call.backend, gpu).replay
     routes, low = projection.routes, None
     if call.route_weights in found:
         result, low = replay(Projection.forward, projection, x, torch.float32)
@@ -41,8 +41,8 @@ def matmul_gradients(call: MatmulCall, upstream: torch.Tensor, found: Gradients,
     upstream = _weighted(upstream, call).to(x.dtype).contiguous()
     of_low = replay(Projection.low_gradient, projection, upstream)
     if x in found:
-        parts = replay(Routes.multiply, routes, *projection.terms(upstream, of_low))
-        found[x] = parts if len(parts) == len(x) else replay(Routes.sum_by_token, routes, parts)
+        parts = replay(PlannedOps.multiply, routes, *projection.terms(upstream, of_low))
+        found[x] = parts if len(parts) == len(x) else replay(PlannedOps.sum_by_token, routes, parts)
         del parts
     gradients = replay(Projection.gradients, projection, wanted_of(call.weight, found), x, low, upstream, of_low)
     note_gradients(call.weight, gradients, found)
@@ -64,4 +64,6 @@ def _projection(call: MatmulCall, gpu: Gpu | None) -> Projection:
         offsets = torch.nn.functional.pad(call.ends.clamp(0, len(call.x)), (1, 0))
         rows = torch.arange(len(call.x), dtype=torch.int32, device=call.x.device)
         plan = Plan(offsets, rows, rows.where(rows < offsets[-1], ELSEWHERE)[:, None])
-    return Projection(call.weight, side_of(call.weight, working_dtype(call)), Routes(plan, Place(call.backend, gpu)))
+    return Projection(
+        call.weight, padded_lora(call.weight, working_dtype(call)), PlannedOps(plan, Target(call.backend, gpu))
+    )

@@ -1,6 +1,6 @@
 """One projection, forwards and backwards, on rows in route order.
 
-`Routes` and `Projection` only allocate, view and launch, so that a whole stretch of their steps can be replayed.
+`PlannedOps` and `Projection` only allocate, view and launch, so that a whole stretch of their steps can be replayed.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 Gradients = dict[torch.Tensor | None, torch.Tensor | None]
 
 
-class Place(NamedTuple):
+class Target(NamedTuple):
     """Where steps run."""
 
     backend: str | None
@@ -49,54 +49,60 @@ def padded_rank(lora: Lora) -> int:
     return -(-lora.a.shape[1] // 16) * 16
 
 
-class Side(NamedTuple):
+class PaddedLora(NamedTuple):
     """LoRA's factors as the products take them: in the rows' dtype, with the scale in `b`, and padded."""
 
     a: torch.Tensor
     b: torch.Tensor
 
 
-def side_of(weight: Weight, dtype: torch.dtype) -> Side | None:
+def padded_lora(weight: Weight, dtype: torch.dtype) -> PaddedLora | None:
     if (lora := weight.lora) is None:
         return None
     a, b = lora.a.to(dtype), torch.mul(lora.b, lora.scale, out=torch.empty_like(lora.b, dtype=dtype))
     if padding := padded_rank(lora) - a.shape[1]:
         a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-    return Side(a, b)
+    return PaddedLora(a, b)
 
 
-class Routes(NamedTuple):
+class PlannedOps(NamedTuple):
     """A plan, and the products over it. Each gives zeros for a route that has no expert here."""
 
     plan: Plan
-    place: Place
+    target: Target
 
     def project(
         self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str, *terms: Term
     ) -> torch.Tensor:
         out = x.new_empty(self.plan.rows.numel(), weight.shape[1], dtype=dtype)
-        matmul = Matmul(x, None, weight, self.plan, None, None, out, self.place.gpu, precision)
-        Place(choose(matmul, self.place.backend), self.place.gpu).steps.project(matmul, terms)
+        matmul = Matmul(x, None, weight, self.plan, None, None, out, self.target.gpu, precision)
+        # Hopper has no products of fp32 rows, which only a guarded fp16 intermediate brings here.
+        wanted = (
+            "triton"
+            if self.target.backend == "hopper" and x.dtype == torch.float32 != weight.data.dtype
+            else self.target.backend
+        )
+        Target(choose(matmul, wanted), self.target.gpu).steps.project(matmul, terms)
         return out
 
     def multiply(self, *terms: Term, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = terms[0].rows.new_empty(self.plan.rows.numel(), terms[0].weight.shape[2], dtype=dtype)
-        self.place.steps.multiply(terms, self.plan, out, False, self.place.gpu)
+        self.target.steps.multiply(terms, self.plan, out, False, self.target.gpu)
         return out
 
     def multiply_into(self, out: torch.Tensor, *terms: Term) -> None:
-        self.place.steps.multiply(terms, self.plan, out, True, self.place.gpu)
+        self.target.steps.multiply(terms, self.plan, out, True, self.target.gpu)
 
     def sum_by_token(self, parts: torch.Tensor) -> torch.Tensor:
         out = parts.new_empty(len(self.plan.rows), parts.shape[1])
-        self.place.steps.sum_by_token(parts, self.plan, out, self.place.gpu)
+        self.target.steps.sum_by_token(parts, self.plan, out, self.target.gpu)
         return out
 
-    def sum_outer_products(
+    def wgrad(
         self, left: torch.Tensor, right: torch.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         out = torch.empty_like(like, dtype=dtype)
-        self.place.steps.sum_outer_products(left, right, self.plan, out, self.place.gpu)
+        self.target.steps.wgrad(left, right, self.plan, out, self.target.gpu)
         return out
 
 
@@ -105,7 +111,7 @@ def held(values: torch.Tensor, plan: Plan) -> torch.Tensor:
     return values.reshape(plan.rows.shape).where(plan.rows >= 0, 0)
 
 
-class Matrices(NamedTuple):
+class PerMatrix(NamedTuple):
     """Something for each of a projection's matrices: whether its gradient is wanted, or that gradient."""
 
     data: Any
@@ -113,13 +119,13 @@ class Matrices(NamedTuple):
     b: Any
 
 
-def wanted_of(weight: Weight, found: Gradients) -> Matrices:
+def wanted_of(weight: Weight, found: Gradients) -> PerMatrix:
     data, lora = not weight.is_quantized and weight.data in found, weight.lora
-    return Matrices(data, False, False) if lora is None else Matrices(data, lora.a in found, lora.b in found)
+    return PerMatrix(data, False, False) if lora is None else PerMatrix(data, lora.a in found, lora.b in found)
 
 
-def note_gradients(weight: Weight, gradients: Matrices, found: Gradients) -> None:
-    """Undoes `side_of`."""
+def note_gradients(weight: Weight, gradients: PerMatrix, found: Gradients) -> None:
+    """Undoes `padded_lora`."""
     if gradients.data is not None:
         found[weight.data] = gradients.data
     if (lora := weight.lora) is not None and gradients.a is not None:
@@ -129,58 +135,58 @@ def note_gradients(weight: Weight, gradients: Matrices, found: Gradients) -> Non
 
 
 def note_bias_gradient(
-    weight: Weight, routes: Routes, upstream: torch.Tensor, found: Gradients, weights: torch.Tensor | None = None
+    weight: Weight, routes: PlannedOps, upstream: torch.Tensor, found: Gradients, weights: torch.Tensor | None = None
 ) -> None:
     """`weights` [T, K] are those that multiplied the result."""
     if weight.bias is not None and weight.bias in found:
         column = upstream.new_ones(len(upstream), 1) if weights is None else weights.view(-1, 1).to(upstream.dtype)
         like = weight.bias[..., None]
-        found[weight.bias] = routes.place.replay(Routes.sum_outer_products, routes, upstream, column, like)[..., 0]
+        found[weight.bias] = routes.target.replay(PlannedOps.wgrad, routes, upstream, column, like)[..., 0]
 
 
 class Projection(NamedTuple):
     """A weight with its bias and its LoRA. `low` stands for the input times LoRA's `a`, and is None without LoRA."""
 
     weight: Weight
-    side: Side | None
-    routes: Routes
+    padded: PaddedLora | None
+    routes: PlannedOps
 
     def forward(
         self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high"
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The result, and `low`."""
-        if self.side is None:
+        if self.padded is None:
             return self.routes.project(x, self.weight, dtype, precision), None
         if dtype == x.dtype:
             lows: tuple[torch.Tensor, ...] = (self.shrink(x),)
         else:  # a wider result is wanted, so the narrow rows go on with their rounding error
             exact = self.shrink(x, torch.float32)
             lows = x.new_empty(exact.shape), x.new_empty(exact.shape)
-            self.routes.place.steps.split(exact, *lows)
+            self.routes.target.steps.split(exact, *lows)
         return self.routes.project(x, self.weight, dtype, precision, *map(self.expansion, lows)), lows[0]
 
     def shrink(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        assert self.side is not None
-        return self.routes.multiply(Term(x, Weight(self.side.a.mT)), dtype=dtype)
+        assert self.padded is not None
+        return self.routes.multiply(Term(x, Weight(self.padded.a.mT)), dtype=dtype)
 
     def expansion(self, low: torch.Tensor) -> Term:
-        assert self.side is not None
-        return Term(low, Weight(self.side.b.mT))
+        assert self.padded is not None
+        return Term(low, Weight(self.padded.b.mT))
 
     def low_gradient(self, upstream: torch.Tensor) -> torch.Tensor | None:
-        return None if self.side is None else self.routes.multiply(Term(upstream, Weight(self.side.b)))
+        return None if self.padded is None else self.routes.multiply(Term(upstream, Weight(self.padded.b)))
 
     def terms(self, upstream: torch.Tensor, of_low: torch.Tensor | None) -> tuple[Term, ...]:
         """What adds up to the input's gradient: the weight's term, and LoRA's if there is one."""
-        if self.side is None or of_low is None:
+        if self.padded is None or of_low is None:
             return (Term(upstream, self.weight),)
-        return Term(upstream, self.weight), Term(of_low, Weight(self.side.a))
+        return Term(upstream, self.weight), Term(of_low, Weight(self.padded.a))
 
-    def gradients(self, wanted: Matrices, x: torch.Tensor, low: Any, upstream: torch.Tensor, of_low: Any) -> Matrices:
+    def gradients(self, wanted: PerMatrix, x: torch.Tensor, low: Any, upstream: torch.Tensor, of_low: Any) -> PerMatrix:
         """If route weights multiplied the result, they must be in `x` and `low` already."""
-        outer, lora, side = self.routes.sum_outer_products, self.weight.lora, self.side
-        return Matrices(
-            outer(upstream, x, self.weight.data) if wanted.data else None,
-            outer(of_low, x, side.a, lora.a.dtype) if lora and side and wanted.a else None,
-            outer(upstream, low, side.b, lora.b.dtype) if lora and side and wanted.b else None,
+        wgrad, lora, padded = self.routes.wgrad, self.weight.lora, self.padded
+        return PerMatrix(
+            wgrad(upstream, x, self.weight.data) if wanted.data else None,
+            wgrad(of_low, x, padded.a, lora.a.dtype) if lora and padded and wanted.a else None,
+            wgrad(upstream, low, padded.b, lora.b.dtype) if lora and padded and wanted.b else None,
         )

@@ -5,7 +5,7 @@ import torch
 from ..device import Gpu
 from ..dispatch import execute
 from ..dispatch.calls import RouteCall
-from .projection import Gradients, Place
+from .projection import Gradients, Target
 
 
 def route_gradients(
@@ -16,8 +16,8 @@ def route_gradients(
     logits, scale = gating.logits, gating.expert_scale
     out = logits.new_empty(logits.shape)
     shares = logits.new_empty(logits.shape, dtype=torch.float32) if scale in found else None
-    place = Place(call.backend, gpu)
-    place.replay(place.steps.route_gradient, gating, upstream.float().contiguous(), out, shares)
+    target = Target(call.backend, gpu)
+    target.replay(target.steps.route_gradient, gating, upstream.float().contiguous(), out, shares)
     found[logits] = out
     if shares is not None:
         found[scale] = shares.sum(0)

@@ -14,43 +14,53 @@ from ..dispatch.calls import PlanCall
 from ..routing import Routing
 from ..schedule import Plan
 from ..weights import Experts, gate_and_up, projections
-from .projection import Matrices, Place, Projection, Routes, Side
+from .projection import PaddedLora, PerMatrix, PlannedOps, Projection, Target
 
 Tensors = tuple[torch.Tensor, ...]
 Lows = tuple[torch.Tensor | None, ...]  # one for each projection
 
 
-def kept_dtype(experts: Experts, dtype: torch.dtype) -> torch.dtype:
+def intermediate_dtype(experts: Experts, dtype: torch.dtype, precision: str, in_pytorch: bool) -> torch.dtype:
+    """What `down` works in. It is wider than fp16 wherever inference would not overflow that."""
+    if dtype != torch.float16:
+        return dtype
+    if experts.down.is_quantized and not in_pytorch:
+        return torch.bfloat16
+    return torch.float32 if in_pytorch or precision == "high" else dtype
+
+
+def kept_dtype(experts: Experts, dtype: torch.dtype, intermediate: torch.dtype) -> torch.dtype:
     """Where the activation's derivative jumps, rounding to 16 bits would put values on the wrong side of it."""
-    return torch.float32 if experts.activation.has_a_kink else dtype
+    return torch.float32 if experts.activation.has_a_kink or intermediate != dtype else dtype
 
 
-class Pass(NamedTuple):
+class Stages(NamedTuple):
     x: torch.Tensor  # with weight_on="input", a row for each route, already weighted
     routing: Routing  # its weights are contiguous
     experts: Experts
-    sides: tuple[Side | None, ...]
-    place: Place
+    loras: tuple[PaddedLora | None, ...]
+    intermediate: torch.dtype
+    target: Target
 
     def forward(
         self, out: torch.Tensor, precision: str, status: torch.Tensor | None, addend: torch.Tensor | None
     ) -> tuple[Tensors, Lows]:
         """Writes `out`, and returns the pre-activations and each LoRA's narrow rows."""
-        experts, steps, plan = self.experts, self.place.steps, self._plan()
+        experts, steps, plan = self.experts, self.target.steps, self._plan()
         *first, down = self._projections(plan)
         preactivations, lows = self._preactivations(first)
         rounds = experts.rounding == "deepseek_v4"
         step = self._activating(preactivations, experts.weight_on == "intermediate")._replace(round_to_bf16=rounds)
         steps.activate(step, None, plan)
-        dtype = torch.bfloat16 if rounds else torch.float32 if precision == "high" else self.x.dtype
+        dtype = torch.bfloat16 if rounds else torch.float32 if precision == "high" else self._outputs_dtype(out)
         parts, low = down.forward(step.out, dtype, precision)
-        layer = Layer(self.x, None, self.routing, experts, out, self.place.gpu, status=status, addend=addend)
+        layer = Layer(self.x, None, self.routing, experts, out, self.target.gpu, status=status, addend=addend)
         steps.combine(parts, plan, self.routing, layer)
         return preactivations, (*lows, low)
 
     def through_down(
-        self, preactivations: Tensors | None, low: torch.Tensor | None, upstream: torch.Tensor, wanted: Matrices
-    ) -> tuple[Plan, Tensors, torch.Tensor, Matrices]:
+        self, preactivations: Tensors | None, low: torch.Tensor | None, upstream: torch.Tensor, wanted: PerMatrix
+    ) -> tuple[Plan, Tensors, torch.Tensor, PerMatrix]:
         """The plan, and the gradients of the pre-activations, of the route weights and of `down`.
 
         A weight on the output commutes with all of `down` but its bias, so it is taken as one on the intermediate.
@@ -64,7 +74,7 @@ class Pass(NamedTuple):
         step = self._activating(preactivations, self.experts.weight_on != "input")
         results = tuple(self.x.new_empty(each.shape) for each in preactivations)
         of_weights = self.x.new_empty(plan.rows.shape, dtype=torch.float32)
-        self.place.steps.activate(step, ActivationGradients(of_intermediate, *self._split(results), of_weights), plan)
+        self.target.steps.activate(step, ActivationGradients(of_intermediate, *self._split(results), of_weights), plan)
         return plan, results, of_weights, down.gradients(wanted, step.out, low, upstream, of_low)
 
     def to_input(self, plan: Plan, upstreams: Tensors, wanted: bool) -> tuple[torch.Tensor | None, Lows]:
@@ -78,28 +88,33 @@ class Pass(NamedTuple):
         return parts if self.experts.weight_on == "input" else first[0].routes.sum_by_token(parts), of_lows
 
     def to_gate_and_up(
-        self, plan: Plan, wanted: tuple[Matrices, ...], lows: Lows, upstreams: Tensors, of_lows: Lows
-    ) -> tuple[Matrices, ...]:
+        self, plan: Plan, wanted: tuple[PerMatrix, ...], lows: Lows, upstreams: Tensors, of_lows: Lows
+    ) -> tuple[PerMatrix, ...]:
         first = self._projections(plan)[:-1]
         return tuple(map(Projection.gradients, first, wanted, [self.x] * len(first), lows, upstreams, of_lows))
 
+    def _outputs_dtype(self, out: torch.Tensor) -> torch.dtype:
+        return out.dtype if self.intermediate == torch.float16 else self.intermediate
+
     def _plan(self) -> Plan:
-        experts, (backend, gpu) = self.experts, self.place
+        experts, (backend, gpu) = self.experts, self.target
         return execute.plan(PlanCall(self.routing.expert_ids, experts.num_experts, experts.placement, backend), gpu)
 
     def _projections(self, plan: Plan) -> list[Projection]:
-        pairs = zip(projections(self.experts), self.sides, strict=True)
-        return [Projection(weight, side, Routes(plan, self.place)) for weight, side in pairs]
+        pairs = zip(projections(self.experts), self.loras, strict=True)
+        return [Projection(weight, padded, PlannedOps(plan, self.target)) for weight, padded in pairs]
 
     def _preactivations(self, first: list[Projection]) -> tuple[Tensors, Lows]:
         """Never from x rounded to FP8, which would put gradients several percent off."""
-        results = [each.forward(self.x, kept_dtype(self.experts, self.x.dtype)) for each in first]
+        results = [each.forward(self.x, kept_dtype(self.experts, self.x.dtype, self.intermediate)) for each in first]
         return tuple(result for result, _ in results), tuple(low for _, low in results)
 
     def _activating(self, preactivations: Tensors, weighted: bool) -> Activating:
         gate, up = self._split(preactivations)
         weights = self.routing.weights if weighted else None
-        return Activating(gate, up, self.experts.activation, weights, self.x.new_empty(up.shape))
+        return Activating(
+            gate, up, self.experts.activation, weights, self.x.new_empty(up.shape, dtype=self.intermediate)
+        )
 
     def _split(self, results: Tensors) -> tuple[torch.Tensor | None, torch.Tensor]:
         """The gate's and up's columns, from a result for each weight."""

@@ -42,10 +42,10 @@ def activate_routes(
         if BACKWARD:
             upstream = tl.load(gradients.out + route * size + column, inside, 0.0).to(tl.float32)
         if gates is None:
-            value = activations.activate_ungated(up, ACTIVATION, True)
+            value = activations.activate_ungated(up, ACTIVATION)
         else:
             gate = tl.load(gates + at, inside, 0.0).to(DTYPE).to(tl.float32)
-            value = activations.activate(gate, up, ACTIVATION, True)
+            value = activations.activate(gate, up, ACTIVATION, None, 0)
         tl.store(out + route * size + column, value * weight, inside)
 
         if BACKWARD:

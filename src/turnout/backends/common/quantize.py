@@ -1,4 +1,4 @@
-"""Activations to FP8, with a scale for each 128 values of a row."""
+"""Activations to a narrow type, with a scale for each 128 values of a row or for the whole of it."""
 
 import torch
 import triton
@@ -7,16 +7,29 @@ import triton.language as tl
 from ...device import Gpu
 from ...formats.fp8_block import FP8
 from .launch import launch
-from .pdl import await_previous, chained, release_next
+from .padding import power_of_two
+from .pdl import await_previous, chained, pass_on, release_next
 
 BLOCK = 128
 _BLOCKS_PER_PROGRAM = 16
+_MOST_COLUMNS = 4096
 
 
 @triton.jit
 def scale_for(largest: tl.tensor) -> tl.tensor:
     """The scale that takes a block's largest magnitude to FP8's. Its reciprocal is finite, even for zeros."""
     return tl.maximum(largest, 1e-35) * (1 / 448)
+
+
+@triton.jit
+def scale_into(largest: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """For fp16 a power of two, which adds no rounding, and which puts the largest value between 2^14 and 2^15."""
+    if DTYPE.is_fp16():
+        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23 & 255, 15)
+        scale = (exponent - 14 << 23).to(tl.float32, bitcast=True)
+    else:
+        scale = scale_for(largest)
+    return scale
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -75,3 +88,75 @@ def quantize_rows(x: torch.Tensor, terms: int, gpu: Gpu | None) -> tuple[torch.T
     codes, scales = empty_rows(x, terms)
     quantize_into(x, codes, scales, gpu)
     return codes, scales
+
+
+@triton.jit(do_not_specialize=["scale_row_stride", "scale_block_stride", "end"])
+def quantize_whole_rows(
+    x: tl.tensor,
+    strides: tl.tuple,
+    x_scale: tl.tensor | None,
+    scale_row_stride: tl.tensor,
+    scale_block_stride: tl.tensor,
+    end: tl.tensor | None,
+    codes: tl.tensor,
+    factors: tl.tensor,
+    size: tl.tensor,
+    COLUMNS: tl.constexpr,
+    ALTERNATE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program takes a row. One that is wider than COLUMNS is read twice."""
+    pass_on(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    if end is not None and row >= tl.load(end):
+        return
+    x += row * strides[0]
+    if x_scale is not None:
+        x_scale += row * scale_row_stride
+    values = _load_run(x, strides[1], x_scale, scale_block_stride, 0, size, COLUMNS)
+    largest = tl.abs(values)
+    for start in range(COLUMNS, size, COLUMNS):
+        largest = tl.maximum(
+            largest, tl.abs(_load_run(x, strides[1], x_scale, scale_block_stride, start, size, COLUMNS))
+        )
+    scale = scale_into(tl.max(largest), codes.dtype.element_ty)
+    tl.store(factors + row, scale)
+    for start in range(0, size, COLUMNS):
+        if start > 0:
+            values = _load_run(x, strides[1], x_scale, scale_block_stride, start, size, COLUMNS)
+        scaled, column = values * (1.0 / scale), start + tl.arange(0, COLUMNS)
+        if ALTERNATE:
+            scaled = scaled.reshape(COLUMNS // 16, 2, 8).permute(0, 2, 1).reshape(COLUMNS)
+        tl.store(codes + row * size + column, scaled, column < size)
+
+
+@triton.jit
+def _load_run(
+    x: tl.tensor,
+    stride: tl.tensor,
+    x_scale: tl.tensor | None,
+    scale_stride: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    column = start + tl.arange(0, COLUMNS)
+    values = tl.load(x + column.to(tl.int64) * stride, column < size, 0.0).to(tl.float32)
+    if x_scale is not None:
+        values *= tl.load(x_scale + (column // 128).to(tl.int64) * scale_stride, column < size, 0.0)
+    return values
+
+
+def quantize_by_row(
+    x: torch.Tensor, x_scale: torch.Tensor | None, dtype: torch.dtype, gpu: Gpu | None, end: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes in FP8 or fp16, and a factor for each row before `end`, whose width must be a multiple of 16.
+
+    In FP8 the two halves of each 16 values alternate, which is the order in which prepared weights decode to FP8.
+    """
+    (rows, size), pdl = x.shape, chained(gpu)
+    codes, factors = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, dtype=torch.float32)
+    given = x, x.stride(), x_scale, *((0, 0) if x_scale is None else x_scale.stride()), end
+    constants = min(power_of_two(size), _MOST_COLUMNS), dtype == FP8, pdl
+    launch(quantize_whole_rows, rows, *given, codes, factors, size, *constants, num_warps=4, launch_pdl=pdl)
+    return codes, factors

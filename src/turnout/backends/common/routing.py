@@ -11,6 +11,7 @@ from ...routing import Gating, Routing
 from .launch import launch
 from .padding import log2, padded, whole_warps, width
 from .pdl import await_previous, chained, release_next
+from .scores import score_and_growth
 from .strided import Strided, address, strided
 from .topk import choose, from_order, is_short, to_order
 
@@ -82,17 +83,6 @@ def load_slots(matrix: Strided, token: tl.tensor, ids: tl.tensor, valid: tl.tens
 
 
 @triton.jit
-def softplus(x: tl.tensor) -> tl.tensor:
-    """log(1 + u) is summed as 2 atanh(u / (2 + u)), which keeps its precision where 1 + u would round to 1."""
-    u = tl.exp(-tl.abs(x))
-    s = u / (2 + u)
-    series = tl.zeros_like(s)
-    for power in tl.static_range(13, 0, -2):
-        series = series * (s * s) + 2 / power
-    return tl.where(x > 0, x, 0.0) + s * series
-
-
-@triton.jit
 def _sum_rows(values: tl.tensor) -> tl.tensor:
     """In a fixed order, so that a token's weights do not depend on how many threads share it."""
     for _ in tl.static_range(log2(values.shape[1])):
@@ -103,7 +93,7 @@ def _sum_rows(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def softmax(logits: tl.tensor, row: tl.tensor) -> tl.tensor:
     peak = from_order(tl.max(to_order(row), 1, keep_dims=True))
-    return tl.exp(logits - peak) / _sum_rows(tl.exp(row - peak))
+    return score_and_growth(logits, peak, "softmax")[0] / _sum_rows(score_and_growth(row, peak, "softmax")[0])
 
 
 @triton.jit
@@ -111,10 +101,8 @@ def _score(logits: tl.tensor, row: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor
     """The scores of some `logits` of `row`."""
     if ROUTER.score == "softmax":
         return softmax(logits, row)
-    elif ROUTER.score == "sigmoid":
-        return tl.sigmoid(logits)
     else:
-        return tl.sqrt(softplus(logits))
+        return score_and_growth(logits, 0.0, ROUTER.score)[0]
 
 
 @triton.jit

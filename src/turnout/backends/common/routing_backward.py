@@ -7,7 +7,7 @@ import triton.language as tl
 from ...routing import Gating
 from .launch import launch
 from .padding import whole_warps
-from .routing import softplus
+from .scores import score_and_growth
 from .strided import Strided, address, strided
 
 
@@ -36,15 +36,8 @@ def route_backward(
     row = tl.load(logits + token * token_stride + expert.to(tl.int64) * expert_stride, expert < E, -float("inf"))
     row = row.to(tl.float32)
 
-    # `growth` is the derivative of log(score) by the logit.
-    if ROUTER.score == "softmax":
-        counted = chosen if ROUTER.renormalize else expert < E
-        score, growth = tl.exp(row - tl.max(tl.where(counted, row, -float("inf")))), 1.0
-    elif ROUTER.score == "sigmoid":
-        score, growth = tl.sigmoid(row), tl.sigmoid(-row)
-    else:
-        smooth = softplus(row)
-        score, growth = tl.sqrt(smooth), 0.5 * tl.where(row > -20, tl.sigmoid(row) / smooth, 1.0)
+    counted = chosen if ROUTER.renormalize else expert < E
+    score, growth = score_and_growth(row, tl.max(tl.where(counted, row, -float("inf"))), ROUTER.score)
 
     share = None  # of each expert in the sum that the scores are divided by
     if ROUTER.renormalize:

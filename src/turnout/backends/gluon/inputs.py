@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ...formats.fp8_block import FP8
 from ...weights import Weight
 from ..common.launch import launch
 
@@ -40,25 +39,19 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 def is_input_major(weight: Weight) -> bool:
     """wgmma can transpose only 16-bit values."""
-    return weight.format == "dense" and is_aligned(weight.data.mT)
+    return not weight.is_quantized and is_aligned(weight.data.mT)
 
 
-def wanted_dtype(x: torch.Tensor, weight: Weight) -> torch.dtype:
-    """Only FP8 weights multiply FP8 rows as they are."""
-    if x.dtype != FP8 or weight.format == "fp8_block":
-        return x.dtype
-    return weight.data.dtype if weight.format == "dense" else torch.bfloat16
+def needs_copy(x: torch.Tensor, dtype: torch.dtype) -> bool:
+    return dtype != x.dtype or not is_aligned(x) or x.shape[0] * x.stride(0) * x.itemsize > _REACH
 
 
-def needs_copy(x: torch.Tensor, weight: Weight) -> bool:
-    return wanted_dtype(x, weight) != x.dtype or not is_aligned(x) or x.shape[0] * x.stride(0) * x.itemsize > _REACH
-
-
-def readable(x: torch.Tensor, x_scale: torch.Tensor | None, weight: Weight) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """`x` and `x_scale`, copied only if they must be."""
-    if not needs_copy(x, weight):
+def readable(
+    x: torch.Tensor, x_scale: torch.Tensor | None, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`x` in `dtype`, which is its own unless it is FP8, and what is left of `x_scale`; copied only if need be."""
+    if not needs_copy(x, dtype):
         return x, x_scale
-    dtype = wanted_dtype(x, weight)
     return (_copy(x, None, dtype), x_scale) if dtype == x.dtype else (_copy(x, x_scale, dtype), None)
 
 

@@ -1,11 +1,28 @@
 """A projection's weights as both paths hand them to their kernels."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from ...weights import Rows
 
 
-class Matrix(NamedTuple):
+@dataclass(frozen=True)
+class Codec:
+    """What a format's device functions are compiled for."""
+
+    k_width: int  # neighbouring inputs that a lane holds of an operand of mma
+    block_scaled: bool = False  # the product of each 128 inputs is to be multiplied by a scale
+    row_factors: bool = False  # each output's finished sum is to be multiplied by a factor
+    gain: float = 1.0  # multiplies those factors
+    lines: int = 0  # of a strip's scales, for each 128 inputs
+    groups: int = 0  # the lines that do not hold zero points
+    fp16_scales: bool = False
+
+
+class FlatMatrix(NamedTuple):
     """The rows first, first + step, ... of every expert, with their scales and biases where there are any.
 
     It is flat because Triton 3.6 can lose a stride of 1 that lies in a nested tuple.
@@ -18,15 +35,27 @@ class Matrix(NamedTuple):
     scale_expert_stride: Any
     scale_row_stride: Any
     scale_block_stride: Any
+    global_scale: Any
+    global_expert_stride: Any
+    global_row_stride: Any
     bias: Any
     bias_expert_stride: Any
     bias_row_stride: Any
+    block_rows: Any  # a constexpr: the rows that share a scale
     first: Any
     step: Any
 
 
-def matrix_of(rows: Rows) -> Matrix:
-    data, scale, bias = rows.weight.data, rows.weight.scale, rows.weight.bias
-    scale_strides = (None,) * 3 if scale is None else scale.stride()[:3]
-    bias_strides = (None,) * 2 if bias is None else bias.stride()
-    return Matrix._make((data, *data.stride()[:2], scale, *scale_strides, bias, *bias_strides, rows.first, rows.step))
+def flat_matrix(rows: Rows) -> FlatMatrix:
+    weight, fields = rows.weight, []
+    for tensor, axes in (weight.data, 2), (weight.scale, 3), (weight.global_scale, 2), (weight.bias, 2):
+        fields += (None,) * (1 + axes) if tensor is None else (tensor, *tensor.stride()[:axes])
+    return FlatMatrix._make((*fields, gl.constexpr(weight.block[0] if weight.block else 1), rows.first, rows.step))
+
+
+@gluon.jit
+def as_factor(loaded: gl.tensor, CODEC: gl.constexpr) -> gl.tensor:
+    """Finishes what a format's `row_factor` loaded: fp32, or an exponent's byte, where 254 is NaN."""
+    if loaded.dtype.is_int():
+        loaded = gl.where(loaded == 254, 0x7FFFFFFF, loaded.to(gl.int32) << 23).to(gl.float32, bitcast=True)
+    return loaded * CODEC.gain

@@ -1,21 +1,15 @@
 """Scores, the choice of experts, and their weights."""
 
 import torch
-import torch.nn.functional as F
 
 from ...device import Gpu
 from ...routing import Gating, Router, Routing
-
-_SCORES = {
-    "softmax": lambda logits: logits.softmax(1),
-    "sigmoid": torch.sigmoid,
-    "sqrt_softplus": lambda logits: F.softplus(logits).sqrt(),
-}
+from .scores import SCORES
 
 
 def route(gating: Gating, gpu: Gpu | None) -> Routing:
     router, logits = gating.router, gating.logits.float().contiguous()
-    scores = _SCORES[router.score](logits)
+    scores = SCORES[router.score].value(logits)
     ids = _choose(gating, logits, scores) if gating.expert_ids is None else gating.expert_ids.long()
 
     missing = (ids < 0) | (ids >= logits.shape[1])

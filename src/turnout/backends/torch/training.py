@@ -1,7 +1,8 @@
 """The steps of training and LoRA; see `Steps`."""
 
+from dataclasses import replace
+
 import torch
-import torch.nn.functional as F
 
 from ...device import Gpu
 from ...routing import Gating, Routing
@@ -10,6 +11,8 @@ from .. import Activating, ActivationGradients, Layer, Matmul, Term
 from . import activations
 from .layer import add_up
 from .matmul import Linear, busy_experts, grouped_mm, linear
+from .routing import route
+from .scores import SCORES
 
 
 def project(matmul: Matmul, terms: tuple[Term, ...]) -> None:
@@ -29,7 +32,7 @@ def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, 
         out[routes] = total.to(out.dtype)
 
 
-def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
+def wgrad(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
     out.zero_()
     for expert, routes in busy_experts(plan.offsets.tolist(), plan.routes):
         out[expert] = _gather(left, routes, plan).T @ _gather(right, routes, plan)
@@ -78,20 +81,9 @@ def route_gradient(gating: Gating, upstream: torch.Tensor, out: torch.Tensor, sc
             total.scatter_add_(1, pick, value)
         return total
 
-    chosen, growth = logits.gather(1, picks), torch.ones_like(upstream)  # growth is d log(score) / d logit
-    if router.score == "softmax" and router.renormalize:
-        weights = chosen.where(exists, -torch.inf).softmax(1).where(exists, 0)
-    elif router.score == "softmax":
-        weights = logits.softmax(1).gather(1, picks).where(exists, 0)
-    else:
-        if router.score == "sigmoid":
-            weights, growth = chosen.sigmoid(), torch.sigmoid(-chosen)
-        else:
-            softplus = F.softplus(chosen)
-            weights, growth = softplus.sqrt(), 0.5 * (chosen.sigmoid() / softplus).where(chosen > -20, 1)
-        weights = weights.where(exists, 0)
-        if router.renormalize:
-            weights /= weights.sum(1, keepdim=True) + 1e-20
+    score, chosen = SCORES[router.score], logits.gather(1, picks)
+    plain = Gating(logits, replace(router, scale=1.0), expert_ids=gating.expert_ids)
+    weights, growth = route(plain, None).weights, score.growth(chosen)
 
     pulls = (upstream * router.scale * weights).where(exists, 0)  # the gradient of each log(weight)
     if scale_out is not None:

@@ -3,5 +3,4 @@
 from ..common.replay import replay
 from ..common.routing import route
 from ..common.sorting import plan
-from .dequantize import dequantize
-from .layer import decline, forward, grouped_mm, scratch_bytes
+from .layer import decline, dequantize, forward, grouped_mm, scratch_bytes

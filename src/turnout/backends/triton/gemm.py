@@ -9,16 +9,16 @@ import triton.language as tl
 
 from ...activations import Activation
 from ...device import Gpu
-from ...formats.fp8_block import FP8
 from ...schedule import most_tiles
-from ...strides import last_offset
 from ...weights import Rows
 from ..common.activations import activate, activate_ungated
 from ..common.launch import launch
 from ..common.padding import whole_warps
-from ..common.pdl import await_previous, chained, release_next
-from ..common.quantize import BLOCK, scale_for
-from .mainloop import Matrix, multiply
+from ..common.pdl import chained, pass_on
+from ..common.quantize import BLOCK, scale_into
+from .formats import FORMATS
+from .formats.matrix import Storage, global_scales, matrix_of, readable
+from .mainloop import multiply
 from .tiles import Tile
 
 _BAND = tl.constexpr(8)  # token tiles that take turns at the same weights, while those are in L2
@@ -46,9 +46,7 @@ class Schedule(NamedTuple):
 class Form:
     """What a kernel is compiled for, apart from its tile and the types of its arguments."""
 
-    format: str
-    block_outputs: int
-    block_inputs: int
+    storage: Storage
     x_block: int
     gather: bool
     scatter: bool
@@ -63,7 +61,7 @@ class Form:
 @triton.jit(
     do_not_specialize=[
         *("x_scale", "x_scale_row_stride", "x_scale_stride", "routes_per_row", "bounds", "routes", "experts", "rows"),
-        *("route_weights", "top_k", "token_stride", "slot_stride"),
+        *("route_weights", "top_k", "token_stride", "slot_stride", "table"),
     ]
 )
 def grouped_gemm(
@@ -86,24 +84,27 @@ def grouped_gemm(
     out: tl.tensor,
     out_scale: tl.tensor | None,
     outputs: tl.tensor,
+    table: tl.tensor | None,
+    INPUT_ORDER: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    LOAD: tl.constexpr,
     FORM: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`matrices` is (gate, up) or a single one. What may vary with T stands alone, as tuples are specialised."""
     PAIRED: tl.constexpr = 2 if FORM.interleaved else 1
-    WIDTH: tl.constexpr = TILE.weight_rows // (FORM.matrices * PAIRED)
-    await_previous(PDL)
-    release_next(PDL)  # only now, so that the next kernel may read at once what the earlier ones wrote
+    WIDTH: tl.constexpr = TILE.block_n // (FORM.matrices * PAIRED)
+    pass_on(PDL)
 
     ends = bounds if routes is None else bounds + 1
     strips = tl.cdiv(outputs, WIDTH)
-    expert, first_tile = find_expert(ends, experts, rows, tl.program_id(0) // strips, FORM.expert_slots, TILE.tokens)
+    expert, first_tile = find_expert(ends, experts, rows, tl.program_id(0) // strips, FORM.expert_slots, TILE.block_m)
     if expert >= experts:
         return
     begin, end = span(ends, expert, experts, rows)
-    tile, strip = split_place(tl.program_id(0) - first_tile * strips, tl.cdiv(end - begin, TILE.tokens), strips)
-    row = begin + tile * TILE.tokens + tl.arange(0, TILE.tokens)
+    tile, strip = split_place(tl.program_id(0) - first_tile * strips, tl.cdiv(end - begin, TILE.block_m), strips)
+    row = begin + tile * TILE.block_m + tl.arange(0, TILE.block_m)
     live = row < end
     route = row if routes is None else tl.load(routes + row, live, 0)
     source = (route // routes_per_row if FORM.gather else row).to(tl.int64)
@@ -113,19 +114,34 @@ def grouped_gemm(
     expert = expert.to(tl.int64)
     output = (strip * (WIDTH * PAIRED) + tl.arange(0, WIDTH * PAIRED)) % (outputs * PAIRED)  # cheaper than a mask
     x += source * x_strides[0]
-    sums = multiply(x, x_strides[1], x_scale, x_scale_stride, live, matrices, expert, output, inputs, FORM, TILE)
+    sums = multiply(
+        x,
+        x_strides[1],
+        x_scale,
+        x_scale_stride,
+        live,
+        matrices,
+        expert,
+        output,
+        inputs,
+        INPUT_ORDER,
+        ACCUMULATE,
+        LOAD,
+        FORM,
+        TILE,
+    )
 
     weight = None
     if route_weights is not None:
         at = (route // top_k).to(tl.int64) * token_stride + (route % top_k).to(tl.int64) * slot_stride
         weight = tl.load(route_weights + at, live, 0.0).to(tl.float32)[None, :]
-    result = _finish(sums, matrices, expert, output, weight, FORM)
+    result = _finish(sums, matrices, expert, output, weight, table, FORM)
 
     target = (route if FORM.scatter else row).to(tl.int64)
     column = strip * WIDTH + tl.arange(0, WIDTH)[:, None]
     if out_scale is not None:
         result = tl.where(column < outputs, result, 0.0)
-        scale = _block_scale(tl.max(tl.abs(result), 0), out.dtype.element_ty)
+        scale = scale_into(tl.max(tl.abs(result), 0), out.dtype.element_ty)
         tl.store(out_scale + target * strips + strip, scale, live)
         result *= (1.0 / scale)[None, :]
     tl.store(out + target[None, :] * outputs + column, result, live[None, :] & (column < outputs))
@@ -166,12 +182,15 @@ def _finish(
     expert: tl.tensor,
     output: tl.tensor,
     weight: tl.tensor | None,
+    table: tl.tensor | None,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Applies the biases, the activation and the route's weight."""
+    """Applies the global scales, the biases, the activation and the route's weight."""
     linear: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         value = sums[i]
+        if matrices[i].global_scale is not None:
+            value *= global_scales(matrices[i], expert, output)
         if weight is not None and FORM.weigh_input:
             value *= weight
         if matrices[i].bias is not None:
@@ -186,9 +205,9 @@ def _finish(
     if ACTIVATION is None:
         result = linear[0]
     elif len(linear) == 1:
-        result = activate_ungated(linear[0], ACTIVATION, True)
+        result = activate_ungated(linear[0], ACTIVATION)
     else:
-        result = activate(linear[0], linear[1], ACTIVATION, True)
+        result = activate(linear[0], linear[1], ACTIVATION, table, expert)
     if weight is not None and not FORM.weigh_input:
         result *= weight
     return _round(result, FORM)
@@ -197,17 +216,6 @@ def _finish(
 @triton.jit
 def _round(value: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     return value.to(tl.bfloat16).to(tl.float32) if FORM.round_to_bf16 else value
-
-
-@triton.jit
-def _block_scale(largest: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """For fp16 a power of two, which adds no rounding, and which puts the largest value between 2^14 and 2^15."""
-    if DTYPE.is_fp16():
-        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23 & 255, 15)
-        scale = (exponent - 14 << 23).to(tl.float32, bitcast=True)
-    else:
-        scale = scale_for(largest)
-    return scale
 
 
 def gemm(
@@ -220,17 +228,18 @@ def gemm(
     native_fp8: bool,
     *,
     activation: Activation | None = None,
+    table: torch.Tensor | None = None,
     round_to_bf16: bool = False,
 ) -> None:
     """Writes `out`, which is contiguous, for each row that has an expert. `weights` is (gate, up) or a single one."""
     weight = weights[0].weight
+    loops = FORMATS[weight.format]
     experts, _, inputs = weight.shape
     rows, outputs = out.data.shape
     interleaved = weights[0].step == 2  # read as one matrix, so that input-major storage keeps its wide loads
     matrices = tuple([matrix_of(each, native_fp8) for each in weights[: 1 if interleaved else 2]])
     form = Form(
-        weight.format,
-        *(weight.block or (0, 0)),
+        loops.storage_of(weight),
         x.block,
         x.routes_per_row > 0,
         out.routes_per_row > 0,
@@ -245,30 +254,14 @@ def gemm(
     pdl = chained(gpu)
     launch(
         grouped_gemm,
-        most_tiles(rows, experts, tile.tokens) * -(-outputs * len(weights) // tile.weight_rows),
+        most_tiles(rows, experts, tile.block_m) * -(-outputs * len(weights) // tile.block_n),
         *(readable(x.data, native_fp8), x.data.stride()),
         *(x.scale, *((0, 0) if x.scale is None else x.scale.stride()), x.routes_per_row),
         *(matrices, inputs, schedule.bounds, schedule.routes, experts, rows),
         *(route_weights, *((0, 0, 0) if route_weights is None else (route_weights.shape[1], *route_weights.stride()))),
-        *(out.data, out.scale, outputs, form, tile, pdl),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        *(out.data, out.scale, outputs, table, loops.input_order, loops.accumulate, loops.load, form, tile, pdl),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        maxnreg=tile.maxnreg,
         launch_pdl=pdl,
     )
-
-
-def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:
-    data, scale, bias = rows.weight.data, rows.weight.scale, rows.weight.bias
-    scale_strides, bias_strides = () if scale is None else scale.stride(), () if bias is None else bias.stride()
-    whole_words = tl.constexpr(scale is not None and rows.weight.format == "mxfp4" and _end_of(scale) % 4 == 0)
-    data, strides = readable(data, native_fp8), data.stride()
-    return Matrix(data, strides, scale, scale_strides, bias, bias_strides, rows.first, whole_words)
-
-
-def _end_of(scale: torch.Tensor) -> int:
-    return scale.data_ptr() + last_offset(scale.shape, scale.stride()) + 1
-
-
-def readable(tensor: torch.Tensor, native_fp8: bool) -> torch.Tensor:
-    """FP8 that is to be decoded goes in as bytes: before SM89, Triton refuses the very type."""
-    return tensor.view(torch.uint8) if tensor.dtype == FP8 and not native_fp8 else tensor

@@ -8,13 +8,15 @@ from ...device import Gpu
 from ...formats.fp8_block import FP8
 from ...routing import top_k_of
 from ...weights import Rows, Weight, gate_and_up
-from .. import Layer, Matmul
+from .. import Layer, Matmul, Numerics
 from ..common.combine import combine
+from ..common.numerics import weights_of
 from ..common.quantize import BLOCK, quantize_rows
 from ..common.sorting import counts_bytes, route_and_plan
 from ..common.unrouted import fill_unrouted
+from .formats import FORMATS
 from .gemm import Operand, Schedule, gemm
-from .tiles import Tile, choose_tile
+from .tiles import KINDS, Tile, choose_tile
 
 _INTERPRETER = Gpu("interpreter", 89, 1, 101376)
 _LEAST_SCALED_BLOCK = 32  # of the intermediate: half of a tile's weight rows
@@ -22,14 +24,11 @@ _ALLOCATOR_ROUNDING = 12 * 512
 
 
 def decline(work: Layer | Matmul) -> str | None:
-    weights = _weights(work)
-    if weights[0].format == "mxfp4_packed":
-        return "it reads MXFP4 in checkpoint layout, which `unprepare` gives back"
-    if work.x.dtype == torch.float32 and weights[0].data.dtype != torch.float32:
-        return "it takes fp32 x only with fp32 weights"
-    for weight in weights:
-        if weight.block is not None and weight.block[1] % 16:
-            return f"it needs FP8 blocks of a multiple of 16 inputs, and these have {weight.block[1]}"
+    for weight in weights_of(work):
+        if weight.format not in FORMATS:
+            return f"it has no loop for {weight.format} weights"
+        if reason := FORMATS[weight.format].decline(weight, work.x.dtype):
+            return reason
     return None
 
 
@@ -40,19 +39,31 @@ def forward(layer: Layer) -> None:
     first = (up,) if gate is None else (gate, up)
     routes, top_k = plan.rows.numel(), plan.rows.shape[1]
     rows_per_expert = None if layer.batch_invariant else routes / experts.total_experts
-    native_fp8 = _native_fp8(layer)
+    numerics = _numerics(layer)
+    native_fp8 = numerics.intermediate == FP8
 
     x = _input(layer, top_k, native_fp8)
     tile = _tile(x, up.weight, rows_per_expert, gpu, native_fp8)
-    hidden = _intermediate(layer, routes, tile.weight_rows // len(first), native_fp8)
+    hidden = _intermediate(layer, routes, tile.block_n // len(first), numerics)
     if experts.weight_on == "output":
         schedule = Schedule(plan.offsets, plan.routes)
     else:
         schedule = Schedule(plan.offsets, plan.routes, routing.weights, experts.weight_on == "input")
-    rounded = experts.rounding == "deepseek_v4"
-    gemm(x, first, schedule, hidden, tile, gpu, native_fp8, activation=experts.activation, round_to_bf16=rounded)
+    rounded, table = experts.rounding == "deepseek_v4", experts.activation_table
+    gemm(
+        x,
+        first,
+        schedule,
+        hidden,
+        tile,
+        gpu,
+        native_fp8,
+        activation=experts.activation,
+        table=table,
+        round_to_bf16=rounded,
+    )
 
-    parts = Operand(layer.x.new_empty((routes, experts.hidden_size), dtype=_parts_dtype(layer)))
+    parts = Operand(layer.x.new_empty((routes, experts.hidden_size), dtype=numerics.outputs))
     tile = _tile(hidden, experts.down, rows_per_expert, gpu, native_fp8)
     gemm(hidden, (Rows(experts.down),), Schedule(plan.offsets, plan.routes), parts, tile, gpu, native_fp8)
     combine(parts.data, plan, routing, layer)
@@ -61,7 +72,7 @@ def forward(layer: Layer) -> None:
 def grouped_mm(matmul: Matmul) -> None:
     weight, plan, rows = matmul.weight, matmul.plan, matmul.out.shape[0]
     route_weights = None if matmul.route_weights is None else matmul.route_weights[:, None]
-    native_fp8 = _native_fp8(matmul)
+    native_fp8 = _numerics(matmul).intermediate == FP8
     if plan is None:
         assert matmul.ends is not None
         schedule = Schedule(matmul.ends, None, route_weights)
@@ -77,27 +88,26 @@ def grouped_mm(matmul: Matmul) -> None:
 def scratch_bytes(layer: Layer) -> int:
     experts, (tokens, hidden) = layer.experts, layer.x.shape
     inner, top_k = experts.intermediate_size, top_k_of(layer.routing)
-    native_fp8 = _native_fp8(layer)
-    dtype, scaled = _intermediate_type(layer, native_fp8)
-    per_token = hidden + 4 * -(-hidden // BLOCK) if native_fp8 and layer.x_scale is None else 0
-    per_route = inner * dtype.itemsize + scaled * 4 * -(-inner // _LEAST_SCALED_BLOCK)
-    per_route += hidden * _parts_dtype(layer).itemsize
+    numerics = _numerics(layer)
+    per_token = hidden + 4 * -(-hidden // BLOCK) if numerics.x != layer.x.dtype else 0
+    per_route = inner * numerics.intermediate.itemsize + bool(numerics.scaled) * 4 * -(-inner // _LEAST_SCALED_BLOCK)
+    per_route += hidden * numerics.outputs.itemsize
     per_route += 16  # an id, a weight and two entries of the plan
     counts = counts_bytes(tokens * top_k, experts.num_experts)
     return tokens * (per_token + top_k * per_route) + counts + _ALLOCATOR_ROUNDING
 
 
-def _weights(work: Layer | Matmul) -> tuple[Weight, ...]:
-    """One for each GEMM. They have one format and dtype, but their FP8 blocks may differ."""
-    return (work.weight,) if isinstance(work, Matmul) else (gate_and_up(work.experts)[1].weight, work.experts.down)
+def dequantize(weight: Weight, out: torch.Tensor) -> bool:
+    """Writes `out` and returns True, if the format has a kernel for that."""
+    kernel = getattr(FORMATS.get(weight.format), "dequantize", None)
+    if kernel is None or out.dtype == torch.float64:
+        return False
+    kernel(weight, out)
+    return True
 
 
-def _native_fp8(work: Layer | Matmul) -> bool:
-    """Whether FP8 goes to the tensor cores as it is. Their sums of FP8 are too coarse for "high"."""
-    for weight in _weights(work):
-        if weight.block is None or weight.block[1] % 32:
-            return False
-    return work.precision == "fast" and (work.gpu or _INTERPRETER).capability >= 89
+def _numerics(work: Layer | Matmul) -> Numerics:
+    return FORMATS[weights_of(work)[0].format].numerics(work)
 
 
 def _input(work: Layer | Matmul, routes_per_row: int, native_fp8: bool) -> Operand:
@@ -107,43 +117,20 @@ def _input(work: Layer | Matmul, routes_per_row: int, native_fp8: bool) -> Opera
     return Operand(work.x, work.x_scale, BLOCK, routes_per_row)
 
 
-def _intermediate(layer: Layer, routes: int, block: int, native_fp8: bool) -> Operand:
+def _intermediate(layer: Layer, routes: int, block: int, numerics: Numerics) -> Operand:
     inner = layer.experts.intermediate_size
-    dtype, scaled = _intermediate_type(layer, native_fp8)
-    scale = layer.x.new_empty((routes, -(-inner // block)), dtype=torch.float32) if scaled else None
-    return Operand(layer.x.new_empty((routes, inner), dtype=dtype), scale, block if scaled else BLOCK)
-
-
-def _intermediate_type(layer: Layer, native_fp8: bool) -> tuple[torch.dtype, bool]:
-    """Its dtype, and whether it has a scale for each block."""
-    down = layer.experts.down
-    if down.format == "fp8_block":
-        return FP8 if native_fp8 else torch.float16, True
-    if down.format == "mxfp4":
-        return torch.bfloat16, False
-    return down.data.dtype, down.data.dtype == torch.float16 and layer.precision == "high"
-
-
-def _parts_dtype(layer: Layer) -> torch.dtype:
-    if layer.experts.rounding == "deepseek_v4":
-        return torch.bfloat16
-    if layer.precision == "high":
-        return torch.float32
-    return layer.out.dtype if layer.x.dtype == FP8 else layer.x.dtype
+    rows = layer.x.new_empty((routes, inner), dtype=numerics.intermediate)
+    if not numerics.scaled:
+        return Operand(rows)
+    return Operand(rows, layer.x.new_empty((routes, -(-inner // block)), dtype=torch.float32), block)
 
 
 def _tile(x: Operand, weight: Weight, rows_per_expert: float | None, gpu: Gpu | None, native_fp8: bool) -> Tile:
-    if weight.format == "mxfp4" and x.data.dtype != torch.bfloat16:
-        kind = "mxfp4, converted x"
-    elif weight.format == "mxfp4":
-        kind = "mxfp4" if weight.data.stride(2) == 1 else "input-major mxfp4"
-    elif weight.format == "fp8_block":
-        kind = "fp8" if native_fp8 else "decoded fp8"
-    elif weight.data.dtype == torch.float32:
-        kind = "fp32"
-    else:
-        kind = "16-bit" if x.scale is None else "scaled 16-bit"
-    depth = math.gcd(x.block, weight.block[1] if weight.block else 0)  # a step has one scale of each kind
+    loops = FORMATS[weight.format]
+    kind = loops.tile_kind(weight, x.data.dtype, x.scale is not None, native_fp8)
+    block_k = x.block  # a step has one scale of each kind that multiplies its product
+    if KINDS[kind].scales_products:
+        block_k = math.gcd(block_k, loops.storage_of(weight).block_inputs)
     if weight.shape[2] % 16:  # rows are then loaded a value at a time, which takes many registers
-        depth, kind = min(depth, 32), "unaligned 16-bit" if kind == "16-bit" else kind
-    return choose_tile(kind, rows_per_expert, depth, gpu or _INTERPRETER)
+        block_k = min(block_k, 32)
+    return choose_tile(kind, rows_per_expert, block_k, gpu or _INTERPRETER)

@@ -1,72 +1,145 @@
-"""Tile sizes: a pure function of the sizes and of the GPU, with at most three answers for a given weight."""
+"""Tile sizes: a pure function of the sizes and of the GPU, with at most three answers for a given weight.
+
+Those of the gradient GEMMs do not depend on the token count.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from ...device import Gpu
+from .. import Term
+from ..common.padding import power_of_two
 
 
 @dataclass(frozen=True)
 class Tile:
-    tokens: int
-    weight_rows: int  # gate and up together
-    depth: int  # inputs per step
-    warps: int
-    stages: int
-    run: int = 8  # MXFP4: adjacent inputs that a lane holds of a tensor-core operand; 2 with Hopper's wgmma
+    """M is the tokens, N the weight's rows (gate and up together) and K what is summed over.
+
+    In the two gradient GEMMs, M and N are the result's rows and columns.
+    """
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    run: int = 8  # e2m1: adjacent inputs that a lane holds of a tensor-core operand; 2 with Hopper's wgmma
+    maxnreg: int | None = None  # with no stated budget, ptxas may spill to fit one more program on an SM
 
 
 class Kind(NamedTuple):
     x_bytes: int  # in shared memory, at most
     weight_bytes: float
     tiles: tuple[Tile, ...]  # narrowest first
+    scales_products: bool = False  # so a step must lie within one of the weight's blocks
 
 
 # Scales that multiply each step's product need a second set of sums, which leaves registers for 64 tokens only.
-# Two warps keep MXFP4's 16 tokens off wgmma, where Triton waits for each fragment that comes from registers.
+# Two warps keep e2m1's 16 tokens off wgmma, where Triton waits for each fragment that comes from registers.
 KINDS = {
     "fp32": Kind(4, 4, (Tile(32, 64, 16, 4, 3),)),
     "16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 32, 8, 4))),
     "unaligned 16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 32, 8, 4))),
     "scaled 16-bit": Kind(2, 2, (Tile(16, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4))),
-    "fp8": Kind(1, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 64, 8, 4))),
-    "decoded fp8": Kind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4))),
-    "mxfp4": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
-    "mxfp4, converted x": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
-    "input-major mxfp4": Kind(2, 0.625, (Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
+    "fp8": Kind(1, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 64, 8, 4)), True),
+    "decoded fp8": Kind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4)), True),
+    "4-bit": Kind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(64, 128, 64, 4, 3, maxnreg=255))),
+    "e2m1": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
+    "e2m1, converted x": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
+    "input-major e2m1": Kind(2, 0.625, (Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
 }
 # In place of the widest tile. On SM100 a thread holds whole rows of the sums, and so needs every token's scale.
 WIDEST = {
     ("16-bit", 90): Tile(128, 256, 64, 8, 4),
     ("16-bit", 100): Tile(128, 256, 64, 8, 4),
-    ("mxfp4", 90): Tile(64, 128, 128, 4, 3, run=2),
-    ("input-major mxfp4", 90): Tile(64, 128, 128, 8, 3, run=2),
+    ("e2m1", 90): Tile(64, 128, 128, 4, 3, run=2),
+    ("input-major e2m1", 90): Tile(64, 128, 128, 8, 3, run=2),
+    ("4-bit", 90): Tile(64, 64, 64, 2, 3, maxnreg=255),
     ("fp8", 90): Tile(64, 128, 128, 8, 4),
     ("fp8", 100): Tile(32, 128, 128, 4, 4),
     ("decoded fp8", 90): Tile(64, 128, 64, 8, 4),
 }
 
 
-def choose_tile(kind: str, rows_per_expert: float | None, depth: int, gpu: Gpu) -> Tile:
-    """A step may not exceed `depth`, a power of two. Without `rows_per_expert`, the tile is one for any batch."""
-    tiles = _candidates(kind, depth, gpu)
+def choose_tile(kind: str, rows_per_expert: float | None, block_k: int, gpu: Gpu) -> Tile:
+    """A step may not exceed `block_k`, a power of two. Without `rows_per_expert`, the tile is one for any batch."""
+    tiles = _candidates(kind, block_k, gpu)
     if rows_per_expert is None:
         return tiles[len(tiles) // 2]
     for tile in tiles:
-        if rows_per_expert <= 0.6 * tile.tokens:  # counts vary, and a second tile reads the weights again
+        if rows_per_expert <= 0.6 * tile.block_m:  # counts vary, and a second tile reads the weights again
             break
     return tile
 
 
 @cache
-def _candidates(kind: str, depth: int, gpu: Gpu) -> tuple[Tile, ...]:
+def _candidates(kind: str, block_k: int, gpu: Gpu) -> tuple[Tile, ...]:
     *tiles, widest = KINDS[kind].tiles
     tiles.append(WIDEST.get((kind, gpu.capability), widest))
-    return tuple(fit(replace(tile, depth=min(tile.depth, depth)), KINDS[kind], gpu) for tile in tiles)
+    return tuple(fit(replace(tile, block_k=min(tile.block_k, block_k)), KINDS[kind], gpu) for tile in tiles)
 
 
 def fit(tile: Tile, kind: Kind, gpu: Gpu) -> Tile:
     """Drops stages until shared memory holds them. Only SM90 and SM100 keep a buffer for the last stage."""
-    buffers = gpu.shared_bytes // int(tile.depth * (tile.tokens * kind.x_bytes + tile.weight_rows * kind.weight_bytes))
-    return replace(tile, stages=min(tile.stages, buffers + (gpu.capability not in (90, 100))))
+    buffers = gpu.shared_bytes // int(tile.block_k * (tile.block_m * kind.x_bytes + tile.block_n * kind.weight_bytes))
+    return replace(tile, num_stages=min(tile.num_stages, buffers + (gpu.capability not in (90, 100))))
+
+
+LOW_RANK = 64  # up to this side a product is bound by memory, and wants many small programs
+
+# By kind, and by capability where that has a tile of its own. Decoding does not overlap with a program's own
+# products, so quantised tiles are small enough for two programs to share an SM.
+DGRAD = {
+    "shrink": Tile(128, LOW_RANK, 64, 4, 4),
+    "expand": Tile(64, 128, LOW_RANK, 4, 1),
+    "small": Tile(64, 128, 16, 4, 2),
+    "dense": Tile(128, 128, 32, 8, 4),
+    "quantised": Tile(128, 128, 32, 8, 3),
+    ("dense", 90): Tile(128, 256, 64, 8, 4),
+    ("quantised", 90): Tile(128, 128, 64, 4, 3),
+}
+# Routes are loaded first and rows through them, and each of the two gets half of the stages.
+WGRAD = {
+    "narrow": Tile(128, LOW_RANK, 64, 4, 5, maxnreg=255),
+    "small": Tile(64, 64, 16, 4, 3),
+    "dense": Tile(128, 128, 32, 8, 5),
+    ("narrow", 90): Tile(256, LOW_RANK, 32, 4, 7),
+    ("dense", 90): Tile(128, 128, 64, 4, 5),
+}
+
+
+def side_for(size: int) -> int:
+    """The least side of a tensor-core operand that covers `size`."""
+    return max(16, power_of_two(size))
+
+
+def dgrad_tile(terms: tuple[Term, ...], gpu: Gpu | None) -> Tile:
+    rows, weight = terms[0]
+    _, outputs, inputs = weight.shape
+    if weight.is_quantized:
+        return _look_up(DGRAD, "small" if outputs % 16 or inputs % 16 else "quantised", gpu)
+    if rows.dtype == torch.float32 or max(outputs, inputs) % 16:
+        kind = "small"
+    elif min(outputs, inputs) <= LOW_RANK:
+        kind = "shrink" if inputs < outputs else "expand"
+    else:
+        kind = "small" if min(outputs, inputs) % 16 else "dense"
+    tile = _look_up(DGRAD, kind, gpu)
+    return replace(tile, block_n=min(tile.block_n, side_for(inputs)))
+
+
+def wgrad_tile(height: int, width: int, dtype: torch.dtype, gpu: Gpu | None) -> Tile:
+    """Rows that are not a multiple of 16 are loaded a value at a time, which takes many registers."""
+    if dtype == torch.float32 or height % 16 or (width > LOW_RANK and width % 16):
+        kind = "small"
+    else:
+        kind = "narrow" if width <= LOW_RANK else "dense"
+    tile = _look_up(WGRAD, kind, gpu)
+    return replace(tile, block_n=min(tile.block_n, side_for(width)))
+
+
+def _look_up(table: dict[Any, Tile], kind: str, gpu: Gpu | None) -> Tile:
+    return table.get((kind, gpu and gpu.capability), table[kind])

@@ -8,7 +8,7 @@ from ..common.routing_backward import route_gradient
 from ..common.split import split
 from .dgrad import multiply
 from .layer import grouped_mm
-from .wgrad import sum_outer_products
+from .wgrad import wgrad
 
 
 def project(matmul: Matmul, terms: tuple[Term, ...]) -> None:

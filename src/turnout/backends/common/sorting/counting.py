@@ -13,7 +13,7 @@ import triton.language as tl
 from ....schedule import Plan
 from ..launch import launch
 from ..padding import log2, whole_warps, width
-from ..pdl import await_previous, release_next
+from ..pdl import await_previous, pass_on, release_fenced
 from .bins import Job, Sorted, Source, allocate, load_bins, store_rows
 from .primitives import count_bits, fill, look_up
 
@@ -97,8 +97,7 @@ def count_routes(
     WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_previous(PDL)
-    release_next(PDL)
+    pass_on(PDL)
     count_block(source, T, offset, SIZES, numbers, counts, span, WARPS)
 
 
@@ -153,7 +152,7 @@ def place_routes(
     PDL: tl.constexpr,
 ) -> None:
     """Turns the numbers in `out.rows` into rows."""
-    release_next(PDL)
+    release_fenced(PDL)
     await_previous(PDL)
     E: tl.constexpr = SIZES.local
     route, live, bins, number, totals = load_share(source, T, offset, SIZES, out.rows, counts, span)

@@ -7,7 +7,7 @@ import triton.language as tl
 from ....schedule import Plan
 from ..launch import launch
 from ..padding import width
-from ..pdl import await_previous, release_next
+from ..pdl import pass_on
 from ..routing import Gate, route_tokens
 from .bins import Job, Sorted, Source, allocate, bins_of, load_bins, store_rows
 from .primitives import count_positive, fill
@@ -30,8 +30,7 @@ def sort_few_routes(
     PDL: tl.constexpr,
 ) -> None:
     """A query asks how many routes precede a key. There is one for each route, and then one for each offset."""
-    await_previous(PDL)
-    release_next(PDL)
+    pass_on(PDL)
     K: tl.constexpr = SIZES.top_k
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     if ROUTER is not None:

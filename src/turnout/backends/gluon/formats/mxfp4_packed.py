@@ -1,63 +1,66 @@
-"""Packed MXFP4 words to bf16, in registers. The bit layout is that of formats/mxfp4/mxfp4_packed.py."""
+"""Prepared MXFP4. A row's largest scale is stored as 254, so its weights fit fp16 and FP8 too."""
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....formats import strips
-from ..operands import Matrix
+from ....formats.fp8_block import FP8
+from ....weights import Weight
+from ..fragments import GRANULE, STRIP
+from ..operands import Codec, FlatMatrix
+from . import e2m1, strips
 
-STRIP, GRANULE = gl.constexpr(strips.STRIP), gl.constexpr(strips.GRANULE)
+BLOCKS, load_item = "none", strips.load_item
 
-# From a word of codes `w` and a pair of scales `s` to the pairs of values a, b, c and d.
-SPREAD = """shl.b32 a, w, 6; and.b32 a, a, 0x81C081C0;
-shl.b32 b, w, 2; and.b32 b, b, 0x81C081C0;
-shf.r.wrap.b32 c, w, w, 4; and.b32 c, c, 0x81C081C0;
-and.b32 d, w, 0x81808180; shr.u32 t, w, 8; lop3.b32 d, t, 0x00400040, d, 0xEA;
-mul.bf16x2 a, a, s; mul.bf16x2 b, b, s; mul.bf16x2 c, c, s; mul.bf16x2 d, d, s;"""
+_FP16_SCALES = gl.constexpr("{ .reg .b32 s; max.u16x2 s, $1, $2; sub.u32 s, s, $2; shl.b32 $0, s, 10; }")
+# $2 is a word of codes. Its scale $3 gives a table of the eight magnitudes, up to 384, which `prmt` looks them up in.
+# A scale more than 2^11 below its row's largest would leave FP8's normal numbers, and is raised to that.
+_LOW, _HIGH = (0x0C080000 - 242 * 0x08080800) % 2**32, (0x1C181410 - 242 * 0x08080808) % 2**32
+_TO_FP8 = gl.constexpr(f"""{{ .reg .b32 e, low, high, t, u, picks, signs, found, first;
+max.u32 e, $3, 243; mad.lo.u32 low, e, 0x08080800, {_LOW}; mad.lo.u32 high, e, 0x08080808, {_HIGH};
+shr.u32 t, $2, 2; shl.b32 u, $2, 6; lop3.b32 u, t, u, 0x60006000, 0xD8;
+prmt.b32 picks, $2, u, 0x7520; and.b32 picks, picks, 0x77777777;
+prmt.b32 found, low, high, picks; shl.b32 u, $2, 2; lop3.b32 signs, t, u, 0xFF00FF00, 0xD8;
+lop3.b32 first, signs, 0x80808080, found, 0xEA;
+shr.u32 picks, picks, 16; prmt.b32 found, low, high, picks; shl.b32 u, $2, 4; prmt.b32 signs, $2, u, 0x3416;
+lop3.b32 $1, signs, 0x80808080, found, 0xEA; mov.b32 $0, first; }}""")
 
-# $8 is a word of codes, $9 a word of scale bytes, and $10 picks one of those into both halves of a register.
-_DECODE = gl.constexpr(f"""{{ .reg .b32 w, s, a, b, c, d, t;
-mov.b32 w, $8; prmt.b32 s, $9, 0, $10; shl.b32 s, s, 7;
-{SPREAD}
-mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$6, $7}}, d; }}""")
+
+def codec(weight: Weight, dtype: torch.dtype) -> Codec | None:
+    return Codec(k_width=2, row_factors=True, gain=1 / 32 if dtype == FP8 else 1.0, lines=2)
 
 
 @gluon.jit
-def decode(words: gl.tensor, scales: gl.tensor) -> gl.tensor:
-    """Granules [N, 8 rows, 16 words] and their scale words [N, 8, 1] to values [N, 16, 64], in mma's order for A."""
+def decode(
+    words: gl.tensor, scales: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, CODEC: gl.constexpr
+) -> gl.tensor:
+    lower, run = strips.places(words)
+    if DTYPE.is_fp8():
+        values = _to_fp8(words, strips.permute_bytes(scales[INDEX], 0x4440 + 2 * lower + run))
+    else:
+        pair = strips.permute_bytes(scales[INDEX], 0x4040 + 0x0101 * (2 * lower + run))
+        if DTYPE.is_fp16():  # a scale more than 2^29 below its row's largest becomes 0
+            pair = gl.inline_asm_elementwise(_FP16_SCALES, "=r,r,r", [pair, 0x00E000E0], gl.int32, True, 1)
+        else:
+            pair <<= 7
+        values = e2m1.scaled(words, pair, pair, DTYPE)
+    return values
+
+
+@gluon.jit
+def _to_fp8(words: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """Within each 16 inputs, the two halves alternate."""
     N: gl.constexpr = words.shape[0]
-    word = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(1, words.type.layout)))[None, :][:, None, :]
-    v = gl.inline_asm_elementwise(
-        _DECODE,
-        "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r",
-        [words, scales, 0x4040 + 0x0101 * (word % 4)],
-        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16),
-        True,
-        1,
-    )
-    # granule, row, lane, lower rows, group, half of the register, register's low bit, register's high bit
-    return join_eight(v).reshape(N, 8, 4, 2, 2, 2, 2, 2).permute(0, 3, 1, 4, 7, 6, 2, 5).reshape(N, 16, 64)
+    first, second = gl.inline_asm_elementwise(_TO_FP8, "=r,=r,r,r", [words, scale], (gl.int32, gl.int32), True, 1)
+    registers = gl.join(first, second)
+    twice = gl.join(registers, registers)
+    codes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [gl.join(twice, twice)], gl.float8e4nv, True, 4)
+    # granule, row, lane, lower rows, run, register, byte
+    return codes.reshape(N, 8, 4, 2, 2, 2, 4).permute(0, 3, 1, 4, 5, 2, 6).reshape(N, 16, 64)
 
 
 @gluon.jit
-def join_eight(v: gl.tuple) -> gl.tensor:
-    """On three new axes: the bits of the index, from the lowest."""
-    return gl.join(gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])), gl.join(gl.join(v[4], v[5]), gl.join(v[6], v[7])))
-
-
-@gluon.jit
-def strip_scales(matrix: Matrix, expert: gl.tensor, output: gl.tensor) -> gl.tensor:
-    """Where the scales of the strip that holds an output start."""
-    strip = (matrix.first + output) // STRIP
-    return matrix.scale + expert.to(gl.int64) * matrix.scale_expert_stride + strip * matrix.scale_row_stride
-
-
-@gluon.jit
-def excess_at(matrix: Matrix, expert: gl.tensor, output: gl.tensor, inputs: gl.tensor) -> gl.tensor:
-    """Where the exponent lies that was taken out of an output's scales."""
-    return strip_scales(matrix, expert, output) + (inputs // GRANULE * 32 + output % STRIP)
-
-
-@gluon.jit
-def factor_of(excess: gl.tensor) -> gl.tensor:
-    return gl.where(excess == 254, 0x7FFFFFFF, excess.to(gl.int32) << 23).to(gl.float32, bitcast=True)
+def row_factor(
+    matrix: FlatMatrix, expert: gl.tensor, output: gl.tensor, inputs: gl.tensor, CODEC: gl.constexpr
+) -> gl.tensor:
+    return gl.load(strips.strip_scales(matrix, expert, output) + (inputs // GRANULE * 32 + output % STRIP))

@@ -2,12 +2,14 @@
 
 import torch
 
-from ....formats.fp8_block import BLOCK
+from ....formats import PACKED, packed_name
 from ....routing import top_k_of
 from ....strides import last_offset
 from ....weights import Rows, gate_and_up
 from ... import Layer, Matmul
+from ..formats import DECODERS
 from ..inputs import is_aligned, is_input_major
+from .formats import LOOPS
 
 _MOST_VALUES = 2**34  # of a GEMM's inputs: at two bytes each, what the tiled kernel's offsets reach
 
@@ -19,12 +21,17 @@ def decline(work: Layer | Matmul) -> str | None:
         matrices = [Rows(work.experts.down), *filter(None, gate_and_up(work.experts))]
         rows = work.x.shape[0] * top_k_of(work.routing)
     weight = matrices[0].weight
-    if weight.format == "mxfp4":
-        return "it reads MXFP4 only once `prepare` has repacked it, which takes sizes that are multiples of 64"
+    if weight.format not in LOOPS:
+        if packed_name(weight.format) in LOOPS:
+            return f"it reads {weight.format} only once `prepare` has repacked it; docs/formats.md says what that takes"
+        return f"it has no loop for {weight.format} weights"
     if work.x.dtype == torch.float32 or weight.data.dtype == torch.float32:
         return "it does not multiply in fp32"
-    if weight.format == "mxfp4_packed" and work.x.dtype == torch.float16:
-        return "it decodes MXFP4 to bf16, and will not round fp16 x to match; unprepared weights take fp16"
+    decoder = DECODERS[weight.format]
+    codecs = [decoder.codec(rows.weight, work.x.dtype) for rows in matrices]
+    if None in codecs or len(set(codecs)) > 1:
+        blocks = " and ".join(dict.fromkeys(str(rows.weight.block) for rows in matrices))
+        return f"it needs one kind of scale in all projections, in blocks of {decoder.BLOCKS}, and these have {blocks}"
     _, outputs, inputs = weight.shape
     if outputs % 16 or inputs % 16:
         return f"it needs sizes that are multiples of 16, not {outputs} and {inputs}"
@@ -33,14 +40,14 @@ def decline(work: Layer | Matmul) -> str | None:
     if work.x_scale is not None and _is_far(work.x_scale, 0):
         return f"it needs x_scale to lie within 2^31 elements, not at strides {work.x_scale.stride()}"
     for matrix, first, step in matrices:
-        strips = matrix.data if matrix.format == "mxfp4_packed" else None
-        if any(each is not None and _is_far(each, 1) for each in (matrix.scale, matrix.bias, strips)):
+        strips = matrix.data if matrix.format in PACKED else None
+        if any(
+            each is not None and _is_far(each, 1) for each in (matrix.scale, matrix.global_scale, matrix.bias, strips)
+        ):
             return "it needs an expert's scales, bias and prepared codes to lie within 2^31 elements each"
         if not (is_aligned(matrix.data) or (isinstance(work, Matmul) and is_input_major(matrix))):
             return f"it needs weights with contiguous inputs and rows aligned to 16, not strides {matrix.data.stride()}"
-        if matrix.block not in (None, BLOCK):
-            return f"it needs FP8 blocks of {BLOCK}, not {matrix.block}"
-        if matrix.block and step == 1 and first % 64:
+        if codecs[0] is not None and codecs[0].block_scaled and step == 1 and first % 64:
             return f"it needs FP8 gate and up rows that meet at a multiple of 64, not {first}; a pair may have any size"
     return None
 

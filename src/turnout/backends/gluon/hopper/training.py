@@ -7,15 +7,18 @@ from ....schedule import Plan
 from ....weights import Weight
 from ... import Matmul, Term
 from ...triton import training as portable
-from ...triton.gradient_tiles import LOW_RANK
+from ...triton.tiles import LOW_RANK
 from ...triton.training import activate, combine, route_gradient, split, sum_by_token
-from . import tiled, wgrad
+from . import tiled
+from .dgrad import has_dgrad_loop
 from .limits import decline
+from .wgrad import takes as takes_wgrad
+from .wgrad import wgrad as hopper_wgrad
 
 
 def project(matmul: Matmul, terms: tuple[Term, ...], transposed: bool = False) -> None:
     assert matmul.plan is not None
-    fused = [_is_side(term, len(matmul.out)) for term in terms]
+    fused = [_is_lora(term, len(matmul.out)) for term in terms]
     tiled.grouped_mm(matmul, tuple(term for term, flag in zip(terms, fused, strict=True) if flag), transposed)
     if rest := tuple(term for term, flag in zip(terms, fused, strict=True) if not flag):
         portable.multiply(rest, matmul.plan, matmul.out, True, matmul.gpu)
@@ -23,24 +26,24 @@ def project(matmul: Matmul, terms: tuple[Term, ...], transposed: bool = False) -
 
 def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, gpu: Gpu | None) -> None:
     rows, weight = terms[0]
-    is_dense = weight.format == "dense"
+    is_dense = not weight.is_quantized
     matmul = Matmul(rows, None, Weight(weight.data.mT) if is_dense else weight, plan, None, None, out, gpu)
-    has_a_loop = is_dense or rows.dtype == out.dtype == torch.bfloat16
+    has_a_loop = is_dense or (rows.dtype == out.dtype == torch.bfloat16 and has_dgrad_loop(weight))
     if add or min(weight.shape[1:]) <= LOW_RANK or not has_a_loop or decline(matmul):
         portable.multiply(terms, plan, out, add, gpu)
     else:
         project(matmul, terms[1:], transposed=not is_dense)
 
 
-def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
+def wgrad(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:
     if out.stride(1) == 1:
         left, right, out = right, left, out.mT
-    if gpu is not None and wgrad.takes(left, right, out):
-        wgrad.sum_outer_products(left, right, plan, out, gpu)
+    if gpu is not None and takes_wgrad(left, right, out):
+        hopper_wgrad(left, right, plan, out, gpu)
     else:
-        portable.sum_outer_products(left, right, plan, out, gpu)
+        portable.wgrad(left, right, plan, out, gpu)
 
 
-def _is_side(term: Term, routes: int) -> bool:
-    (count, rank), is_dense = term.rows.shape, term.weight.format == "dense"
+def _is_lora(term: Term, routes: int) -> bool:
+    (count, rank), is_dense = term.rows.shape, not term.weight.is_quantized
     return is_dense and count == routes and rank <= LOW_RANK and rank % 16 == 0 and term.rows.is_contiguous()

@@ -1,6 +1,6 @@
 """The weight-gradient GEMM. A block sums a tile over all of its expert's routes, so the order is fixed.
 
-With a few hundred routes an expert, storing a tile takes as long as multiplying it. So blocks are persistent: a loader
+With a few hundred routes an expert, storing a tile takes as long as multiplying it. So blocks persist: a producer
 gathers the next tile's rows, and TMA stores the last one, while two warpgroups multiply.
 
 racecheck reports the role bytes of `warp_specialize`, which tiled/kernel.py explains.
@@ -27,21 +27,21 @@ from ..inputs import is_aligned
 from ..intrinsics import arrive_after_copies, async_load, reinterpret, sync_warps, tma_store
 from .pipeline.accumulators import SHARE, accumulator_layout
 from .pipeline.mailbox import allocate_barriers
-from .pipeline.ring import await_empty, await_full, hand_back, swizzled
+from .pipeline.ring import await_empty, await_full, release_stage, swizzled
 
-HEIGHT, WIDTH = gl.constexpr(128), gl.constexpr(256)
-_DEPTH, _STAGES = 32, 6  # 64 routes in 3 stages are up to 8% slower
+BLOCK_M, BLOCK_N = gl.constexpr(128), gl.constexpr(256)
+_BLOCK_K, _STAGES = 32, 6  # 64 routes in 3 stages are up to 8% slower
 _AHEAD = gl.constexpr(128)  # routes that are fetched together, ahead of their rows
 _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
-class Factor(NamedTuple):
+class GatheredRows(NamedTuple):
     rows: Any
     stride: Any
-    routes_per_row: Any  # a constexpr: the loader has no time to divide
+    routes_per_row: Any  # a constexpr: the producer has no time to divide
 
 
-class Stages(NamedTuple):
+class WgradRing(NamedTuple):
     left: Any
     right: Any
     full: Any
@@ -49,33 +49,33 @@ class Stages(NamedTuple):
 
 
 @gluon.jit(do_not_specialize=["offsets", "routes", "experts", "rows"])
-def hopper_outer_gemm(
+def hopper_wgrad_gemm(
     out: gl.base_value,
-    left: Factor,
-    right: Factor,
+    left: GatheredRows,
+    right: GatheredRows,
     offsets: gl.tensor,
     routes: gl.tensor,
     experts: gl.tensor,
     rows: gl.tensor,
     height: gl.tensor,
     width: gl.tensor,
-    DEPTH: gl.constexpr,
+    BLOCK_K: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = out.dtype
-    ring = Stages(
-        gl.allocate_shared_memory(DTYPE, [STAGES, DEPTH, HEIGHT], swizzled(DTYPE)),
-        gl.allocate_shared_memory(DTYPE, [STAGES, DEPTH, WIDTH], swizzled(DTYPE)),
+    ring = WgradRing(
+        gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_K, BLOCK_M], swizzled(DTYPE)),
+        gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_K, BLOCK_N], swizzled(DTYPE)),
         allocate_barriers(STAGES, 128),
         allocate_barriers(STAGES, 2),
     )
-    results = gl.allocate_shared_memory(DTYPE, [2, SHARE, WIDTH], swizzled(DTYPE))
-    work = offsets, experts, rows, gl.cdiv(height, HEIGHT), gl.cdiv(width, WIDTH), height, width
+    results = gl.allocate_shared_memory(DTYPE, [2, SHARE, BLOCK_N], swizzled(DTYPE))
+    work = offsets, experts, rows, gl.cdiv(height, BLOCK_M), gl.cdiv(width, BLOCK_N), height, width
     gl.warp_specialize(
         [
-            (_multiply, (ring, work, results, out, gl.constexpr(0))),
-            (_multiply, (ring, work, results, out, gl.constexpr(1))),
-            (_load, (ring, work, routes, left, right)),
+            (_consume, (ring, work, results, out, gl.constexpr(0))),
+            (_consume, (ring, work, results, out, gl.constexpr(1))),
+            (_produce, (ring, work, routes, left, right)),
         ],
         [4, 4],
         [200, 104],
@@ -86,36 +86,36 @@ def hopper_outer_gemm(
 def _locate(work: gl.tuple, tile: gl.tensor) -> gl.tuple:
     """The expert, the tile's corner, and its first and last sorted rows. An empty expert takes one masked step.
 
-    A last tile is moved back to fit, which spares the loader its masks. Where two overlap, both store the same bits.
+    A last tile is moved back to fit, which spares the producer its masks. Where two overlap, both store the same bits.
     """
     offsets, _, rows, down, across, height, width = work
     expert = tile // (down * across)
     begin = gl.maximum(gl.load(offsets + expert), 0)
     end = gl.minimum(gl.load(offsets + expert + 1), rows)
     top, column = (
-        gl.minimum(tile // across % down * HEIGHT, height - HEIGHT),
-        gl.minimum(tile % across * WIDTH, width - WIDTH),
+        gl.minimum(tile // across % down * BLOCK_M, height - BLOCK_M),
+        gl.minimum(tile % across * BLOCK_N, width - BLOCK_N),
     )
     return expert, top, column, begin, end
 
 
 @gluon.jit
-def _load(
-    ring: Stages,
+def _produce(
+    ring: WgradRing,
     work: gl.tuple,
     routes: gl.tensor,
-    left: Factor,
-    right: Factor,
+    left: GatheredRows,
+    right: GatheredRows,
 ) -> None:
-    DEPTH: gl.constexpr = ring.left.shape[1]
+    BLOCK_K: gl.constexpr = ring.left.shape[1]
     step = 0
     for tile in range(gl.program_id(0), work[1] * work[3] * work[4], gl.num_programs(0)):
         _, top, first_column, begin, end = _locate(work, tile)
-        ahead, stop = _fetch(routes, begin, end, DEPTH), gl.maximum(end, begin + 1)
+        ahead, stop = _fetch(routes, begin, end, BLOCK_K), gl.maximum(end, begin + 1)
         for first in range(begin, stop, _AHEAD):
-            now, ahead = ahead, _fetch(routes, first + _AHEAD, end, DEPTH)
+            now, ahead = ahead, _fetch(routes, first + _AHEAD, end, BLOCK_K)
             for i in gl.static_range(len(now)):
-                if first + i * DEPTH < stop:
+                if first + i * BLOCK_K < stop:
                     stage = await_empty(ring, step)
                     _gather(ring.left.index(stage), left, now[i], top)
                     _gather(ring.right.index(stage), right, now[i], first_column)
@@ -124,40 +124,40 @@ def _load(
 
 
 @gluon.jit
-def _fetch(routes: gl.tensor, first: gl.tensor, end: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+def _fetch(routes: gl.tensor, first: gl.tensor, end: gl.tensor, BLOCK_K: gl.constexpr) -> gl.tuple:
     """Each step's routes; -1 from the end on."""
     found = ()
-    for i in gl.static_range(_AHEAD // DEPTH):
-        row = first + i * DEPTH + gl.arange(0, DEPTH, gl.SliceLayout(1, _COPY))
+    for i in gl.static_range(_AHEAD // BLOCK_K):
+        row = first + i * BLOCK_K + gl.arange(0, BLOCK_K, gl.SliceLayout(1, _COPY))
         found += (gl.load(routes + row, row < end, -1),)
     return found
 
 
 @gluon.jit
-def _gather(target: gl.shared_memory_descriptor, factor: Factor, route: gl.tensor, first: gl.tensor) -> None:
-    row = (route.to(gl.uint32) // factor.routes_per_row).to(gl.int64)[:, None]
+def _gather(target: gl.shared_memory_descriptor, operand: GatheredRows, route: gl.tensor, first: gl.tensor) -> None:
+    row = (route.to(gl.uint32) // operand.routes_per_row).to(gl.int64)[:, None]
     column = gl.arange(0, target.shape[1], gl.SliceLayout(0, _COPY))[None, :]
-    async_load(target, factor.rows + first + row * factor.stride + column, (route >= 0)[:, None])
+    async_load(target, operand.rows + first + row * operand.stride + column, (route >= 0)[:, None])
 
 
 @gluon.jit
-def _multiply(
-    ring: Stages, work: gl.tuple, results: gl.shared_memory_descriptor, out: gl.base_value, GROUP: gl.constexpr
+def _consume(
+    ring: WgradRing, work: gl.tuple, results: gl.shared_memory_descriptor, out: gl.base_value, GROUP: gl.constexpr
 ) -> None:
     step = 0
     for tile in range(gl.program_id(0), work[1] * work[3] * work[4], gl.num_programs(0)):
         expert, top, first_column, begin, end = _locate(work, tile)
         steps = gl.maximum(gl.cdiv(end - begin, ring.left.shape[1]), 1)
-        total = warpgroup_mma_init(gl.zeros([SHARE, WIDTH], gl.float32, accumulator_layout(WIDTH, 16)))
+        total = warpgroup_mma_init(gl.zeros([SHARE, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N, 16)))
         for k in range(steps):
             stage = await_full(ring, step + k)
             lefts = ring.left.index(stage).slice(GROUP * SHARE, SHARE, 1).permute((1, 0))
             total = warpgroup_mma(lefts, ring.right.index(stage), total, is_async=True)
             warpgroup_mma_wait(1, deps=[total])
-            hand_back(ring, step + k - 1, k > 0)
+            release_stage(ring, step + k - 1, k > 0)
         done = warpgroup_mma_wait(0, deps=[total])
         step += steps
-        hand_back(ring, step - 1, True)
+        release_stage(ring, step - 1, True)
 
         tma.store_wait(0)  # only the threads that issued the last store wait for it
         sync_warps()
@@ -171,18 +171,18 @@ def _multiply(
 
 def takes(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> bool:
     _, height, width = out.shape
-    fits = height >= HEIGHT.value and width >= WIDTH.value and height % 16 == width % 16 == 0
+    fits = height >= BLOCK_M.value and width >= BLOCK_N.value and height % 16 == width % 16 == 0
     return fits and all(each.itemsize == 2 and is_aligned(each) for each in (left, right, out))
 
 
-def sum_outer_products(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu) -> None:
+def wgrad(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu) -> None:
     routes, layout = plan.routes.shape[0], gl.NVMMASharedLayout(128, 16, rank=3)
     launch(
-        hopper_outer_gemm,
+        hopper_wgrad_gemm,
         gpu.multiprocessors,
-        TensorDescriptor.from_tensor(out, [1, SHARE.value, WIDTH.value], layout),
-        *(Factor(each, each.stride(0), gl.constexpr(routes // len(each))) for each in (left, right)),
-        *(plan.offsets, plan.routes, out.shape[0], routes, *out.shape[1:], _DEPTH, _STAGES),
+        TensorDescriptor.from_tensor(out, [1, SHARE.value, BLOCK_N.value], layout),
+        *(GatheredRows(each, each.stride(0), gl.constexpr(routes // len(each))) for each in (left, right)),
+        *(plan.offsets, plan.routes, out.shape[0], routes, *out.shape[1:], _BLOCK_K, _STAGES),
         num_warps=4,
         maxnreg=168,
     )

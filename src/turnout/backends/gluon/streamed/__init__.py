@@ -8,20 +8,25 @@ from dataclasses import dataclass
 import torch
 
 from ....activations import Activation
+from ....formats import PACKED
+from ....formats.fp8_block import FP8
 from ....formats.strips import GRANULE, STRIP
 from ....routing import top_k_of
-from ....weights import Rows, gate_and_up
+from ....weights import Rows, Weight, gate_and_up
 from ... import Layer
 from ...common.launch import launch
+from ...common.numerics import wide_dtype
 from ...common.padding import power_of_two
+from ...common.pdl import chained
+from ..formats import DECODERS
 from ..inputs import readable
-from ..operands import matrix_of
-from .active_experts import MOST_ROUTES, draw_up
+from ..operands import flat_matrix
+from .active_experts import MOST_ROUTES, find_active
 from .kernels import hopper_streamed_down, hopper_streamed_up
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _LayerShape:
     """What the kernels are compiled for."""
 
     experts: int
@@ -37,9 +42,9 @@ def suits(layer: Layer) -> bool:
     """Tiles catch up sooner where weights must be decoded, and alone have the rounding points that options promise."""
     experts, (tokens, hidden) = layer.experts, layer.x.shape
     return (
-        tokens <= (2 if experts.down.format == "mxfp4_packed" else 4)
+        tokens <= (2 if experts.down.format in PACKED else 4)
         and power_of_two(tokens) * power_of_two(top_k_of(layer.routing)) <= MOST_ROUTES
-        and layer.precision == "fast"
+        and layer.precision != "high"
         and not layer.batch_invariant
         and experts.rounding is None
         and experts.weight_on != "input"
@@ -55,6 +60,11 @@ def _expected_experts(layer: Layer) -> float:
     return experts.num_experts * (1 - missed ** len(layer.x))
 
 
+def _decoder(weight: Weight, dtype: torch.dtype) -> tuple[object, ...]:
+    decoder = DECODERS[weight.format]
+    return decoder.load_item, decoder.decode, decoder.row_factor, decoder.codec(weight, dtype)
+
+
 def scratch_bytes(layer: Layer) -> int:
     routes = len(layer.x) * top_k_of(layer.routing)
     return routes * 2 * layer.experts.intermediate_size + 2 * layer.x.numel() + 8 * 512
@@ -63,37 +73,41 @@ def scratch_bytes(layer: Layer) -> int:
 def forward(layer: Layer) -> None:
     experts, out, gpu = layer.experts, layer.out, layer.gpu
     assert gpu is not None
-    x, x_scale = readable(layer.x, layer.x_scale, experts.down)
-    roster = draw_up(layer.routing, experts)
+    takes_fp8 = experts.down.data.dtype == FP8
+    x, x_scale = readable(layer.x, layer.x_scale, layer.x.dtype if takes_fp8 else wide_dtype(layer))
+    dtype = torch.bfloat16 if takes_fp8 else x.dtype
+    active = find_active(layer.routing, experts)
     local, hidden, intermediate = experts.down.shape
-    tokens, top_k = roster.bins.shape
-    dtype = x.dtype if experts.down.format == "dense" else torch.bfloat16
+    tokens, top_k = active.bins.shape
     between = x.new_empty((tokens * top_k, intermediate), dtype=dtype)
     factors = x.new_empty(tokens * top_k, dtype=torch.float32)
     gate, up = gate_and_up(experts)
-    shape = _Shape(
+    shape = _LayerShape(
         local, hidden, intermediate, top_k, experts.activation, gate is not None, experts.weight_on == "output"
     )
 
     # Programs that do not all fit at once end in a thin, slow wave. So the more there are, the smaller each is made.
-    packed = experts.down.format == "mxfp4_packed"
+    packed = experts.down.format in PACKED
+    codec = DECODERS[up.weight.format].codec(up.weight, dtype)
+    assert codec is not None
     few = _expected_experts(layer) * intermediate / STRIP <= 2 * gpu.multiprocessors
     launch(
         hopper_streamed_up,
         min(local, tokens * top_k) * intermediate // STRIP,
         *(x, x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
-        *(matrix_of(gate or up), matrix_of(up), roster, between, factors, tokens, shape),
+        *(flat_matrix(gate or up), flat_matrix(up), active, between, factors, experts.activation_table, tokens),
+        *(*_decoder(up.weight, dtype), shape),
         num_warps=8 if few else 4,
-        maxnreg=80 if packed else 128,
-        launch_pdl=True,
+        maxnreg=(80 if codec.lines <= 4 else 96) if packed else 128,
+        launch_pdl=chained(gpu),
     )
     few = hidden // STRIP <= 2 * gpu.multiprocessors
     launch(
         hopper_streamed_down,
         hidden // STRIP,
-        *(between, factors, matrix_of(Rows(experts.down)), roster, layer.addend, layer.status, out, out.stride()),
-        *(tokens, shape),
+        *(between, factors, flat_matrix(Rows(experts.down)), active, layer.addend, layer.status, out, out.stride()),
+        *(tokens, *_decoder(experts.down, dtype), shape),
         num_warps=16 if few else 8,
         maxnreg=64 if packed else 128,
-        launch_pdl=True,
+        launch_pdl=chained(gpu),
     )

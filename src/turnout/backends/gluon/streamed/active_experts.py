@@ -1,4 +1,4 @@
-"""The list of experts that a few tokens have chosen. One small program routes them and draws it up.
+"""The list of experts that a few tokens have chosen. One small program routes them and makes it.
 
 The list starts with its length, and ends in zeros. An entry packs, from the top: a local expert, the first of its
 intermediate rows (8 bits), and a bit for each token that chose it (8 bits).
@@ -24,7 +24,7 @@ from ..inputs import contiguous
 MOST_ROUTES = 64  # with tokens and slots padded to powers of two
 
 
-class Roster(NamedTuple):
+class ActiveExperts(NamedTuple):
     entries: torch.Tensor
     bins: torch.Tensor  # [T, K]: each route's local expert; E if that is held elsewhere, E + 1 if there is none
     weights: torch.Tensor  # [T, K], contiguous
@@ -48,7 +48,7 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["T", "offset"])
-def hopper_roster(
+def hopper_active_experts(
     gate: Gate,
     source: Source,
     entries: tl.tensor,
@@ -84,7 +84,7 @@ def hopper_roster(
     tl.store(entries + 0 * place, listed, place == ROUTES - 1)
 
 
-def draw_up(routing: Routing | Gating, experts: Experts) -> Roster:
+def find_active(routing: Routing | Gating, experts: Experts) -> ActiveExperts:
     gate, router = None, None
     if isinstance(routing, Gating):
         gate, router = gate_of(routing), routing.router
@@ -96,6 +96,17 @@ def draw_up(routing: Routing | Gating, experts: Experts) -> Roster:
     entries = ids.new_empty(1 + rows * power_of_two(top_k), dtype=torch.int32)
     bins = ids.new_empty((tokens, top_k), dtype=torch.int32)
     launch(
-        hopper_roster, 1, gate, job.source, entries, bins, tokens, job.offset, job.sizes, router, rows, num_warps=rows
+        hopper_active_experts,
+        1,
+        gate,
+        job.source,
+        entries,
+        bins,
+        tokens,
+        job.offset,
+        job.sizes,
+        router,
+        rows,
+        num_warps=rows,
     )
-    return Roster(entries, bins, weights)
+    return ActiveExperts(entries, bins, weights)

@@ -4,76 +4,67 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.activations import activate, activate_ungated
-from ..formats.mxfp4_packed import STRIP, excess_at, factor_of
-from ..intrinsics import run
-from ..operands import Matrix
-from .active_experts import Roster, expert_of, row_of
-from .mainloop import (
-    BLOCK,
-    TOKENS,
-    add_up,
-    along,
-    item_numbers,
-    load_inputs,
-    load_weights,
-    multiply,
-    operand_layout,
-    per_item,
-    sums_layout,
-    totals_layout,
-)
+from ...common.pdl import await_previous, pass_on
+from ..fragments import ITEM_K, STRIP, along, item_numbers, operand_layout, per_item, sums_layout
+from ..operands import FlatMatrix, as_factor
+from .active_experts import ActiveExperts, expert_of, row_of
+from .mainloop import TOKENS, add_up, load_inputs, multiply, totals_layout
 
 
 @gluon.jit
-def _load_bias(matrix: Matrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor) -> gl.tensor:
+def _load_bias(matrix: FlatMatrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor) -> gl.tensor:
     at = (
         expert.to(gl.int64) * matrix.bias_expert_stride + (matrix.first + output * matrix.step) * matrix.bias_row_stride
     )
     return gl.load(matrix.bias + at, mask, 0.0)
 
 
-@gluon.jit(do_not_specialize=["T", "scale_row_stride", "scale_block_stride"])
+@gluon.jit(do_not_specialize=["T", "table", "scale_row_stride", "scale_block_stride"])
 def hopper_streamed_up(
     x: gl.tensor,
     x_stride: gl.tensor,
     x_scale: gl.tensor,
     scale_row_stride: gl.tensor,
     scale_block_stride: gl.tensor,
-    gate: Matrix,
-    up: Matrix,
-    roster: Roster,
+    gate: FlatMatrix,
+    up: FlatMatrix,
+    active: ActiveExperts,
     between: gl.tensor,
     factors: gl.tensor,
+    table: gl.tensor,
     T: gl.tensor,
+    LOAD: gl.constexpr,
+    DECODE: gl.constexpr,
+    ROW_FACTOR: gl.constexpr,
+    CODEC: gl.constexpr,
     LAYER: gl.constexpr,
 ) -> None:
     """Writes one expert's intermediate rows, and the route weight that goes with each."""
     ITEMS: gl.constexpr = gl.num_warps()
     SUMS: gl.constexpr = sums_layout(ITEMS)
-    STORED_AS: gl.constexpr = up.data.dtype.element_ty
-    INPUTS: gl.constexpr = operand_layout(1, ITEMS, STORED_AS)
+    INPUTS: gl.constexpr = operand_layout(1, ITEMS, CODEC.k_width)
     RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
     STRIPS: gl.constexpr = LAYER.intermediate // STRIP
-    BLOCKS: gl.constexpr = (LAYER.hidden + BLOCK - 1) // BLOCK
+    BLOCKS: gl.constexpr = (LAYER.hidden + ITEM_K - 1) // ITEM_K
     first_output = gl.program_id(0) % STRIPS * STRIP
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     item = item_numbers()
-    run("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order: down reads the roster early
-    entry = gl.load(roster.entries + 1 + gl.program_id(0) // STRIPS)
+    pass_on(True)  # down reads the list of experts early
+    entry = gl.load(active.entries + 1 + gl.program_id(0) // STRIPS)
     if entry == 0:
         return
 
     expert = expert_of(entry)
-    up_weights = load_weights(up, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
+    up_weights = LOAD(up, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden, CODEC)
     if LAYER.gated:
-        gate_weights = load_weights(gate, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden)
-    up_terms = _load_row_terms(up, expert, output, LAYER.hidden)
+        gate_weights = LOAD(gate, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden, CODEC)
+    up_terms = _load_row_terms(up, expert, output, LAYER.hidden, ROW_FACTOR, CODEC)
     if LAYER.gated:
-        gate_terms = _load_row_terms(gate, expert, output, LAYER.hidden)
+        gate_terms = _load_row_terms(gate, expert, output, LAYER.hidden, ROW_FACTOR, CODEC)
     row, chose = row_of(entry, token)
     if first_output == 0:
-        gl.store(factors + row, _route_weight(roster, expert, token, chose, LAYER.top_k), chose)
+        gl.store(factors + row, _route_weight(active, expert, token, chose, LAYER.top_k), chose)
 
     gate_sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
     up_sums = gl.zeros_like(gate_sums)
@@ -86,47 +77,54 @@ def hopper_streamed_up(
         if x_scale is not None:
             at = along(TOKENS, 2, SUMS) * scale_row_stride + per_item(block, SUMS) * scale_block_stride
             scale = gl.load(x_scale + at, per_item(block < BLOCKS, SUMS) & (along(TOKENS, 2, SUMS) < T), 0.0)
-        up_sums += multiply(up_weights, inputs, STORED_AS) * scale
-        up_weights = load_weights(up, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden)
+        up_sums += multiply(up_weights, inputs, DECODE, CODEC) * scale
+        up_weights = LOAD(up, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden, CODEC)
         if LAYER.gated:
-            gate_sums += multiply(gate_weights, inputs, STORED_AS) * scale
-            gate_weights = load_weights(
-                gate, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden
+            gate_sums += multiply(gate_weights, inputs, DECODE, CODEC) * scale
+            gate_weights = LOAD(
+                gate, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden, CODEC
             )
 
-    result = _project(up_sums, up_terms)
+    result = _project(up_sums, up_terms, CODEC)
     if LAYER.gated:
-        result = activate(_project(gate_sums, gate_terms), result, gl.constexpr(LAYER.activation), False)
+        result = activate(_project(gate_sums, gate_terms, CODEC), result, gl.constexpr(LAYER.activation), table, expert)
     else:
-        result = activate_ungated(result, gl.constexpr(LAYER.activation), False)
+        result = activate_ungated(result, gl.constexpr(LAYER.activation))
     gl.store(between + row * LAYER.intermediate + output, result, chose)
 
 
 @gluon.jit
-def _load_row_terms(matrix: Matrix, expert: gl.tensor, output: gl.tensor, INPUTS: gl.constexpr) -> gl.tuple:
-    """Each output's MXFP4 excess and its bias. They are asked for early, and first looked at after the loop."""
-    excess, bias = 127, 0.0
-    if matrix.data.dtype.element_ty.is_int32():
-        excess = gl.load(excess_at(matrix, expert, output, INPUTS))
+def _load_row_terms(
+    matrix: FlatMatrix,
+    expert: gl.tensor,
+    output: gl.tensor,
+    INPUTS: gl.constexpr,
+    ROW_FACTOR: gl.constexpr,
+    CODEC: gl.constexpr,
+) -> gl.tuple:
+    """Each output's factor and its bias. They are asked for early, and first looked at after the loop."""
+    row_factor, bias = 1.0, 0.0
+    if CODEC.row_factors:
+        row_factor = ROW_FACTOR(matrix, expert, output, INPUTS, CODEC)
     if matrix.bias is not None:
         bias = _load_bias(matrix, expert, output, True)
-    return excess, bias
+    return row_factor, bias
 
 
 @gluon.jit
-def _project(sums: gl.tensor, terms: gl.tuple) -> gl.tensor:
-    return add_up(sums) * factor_of(terms[0]) + terms[1].to(gl.float32)
+def _project(sums: gl.tensor, terms: gl.tuple, CODEC: gl.constexpr) -> gl.tensor:
+    return add_up(sums) * as_factor(terms[0], CODEC) + terms[1].to(gl.float32)
 
 
 @gluon.jit
 def _route_weight(
-    roster: Roster, expert: gl.tensor, token: gl.tensor, chose: gl.tensor, TOP_K: gl.constexpr
+    active: ActiveExperts, expert: gl.tensor, token: gl.tensor, chose: gl.tensor, TOP_K: gl.constexpr
 ) -> gl.tensor:
     """A sum, since given ids may name an expert twice."""
     weight = gl.zeros_like(token).to(gl.float32)
     for slot in gl.static_range(TOP_K):
-        mine = gl.load(roster.bins + token * TOP_K + slot, chose, -1) == expert
-        weight += gl.where(mine, gl.load(roster.weights + token * TOP_K + slot, chose, 0.0).to(gl.float32), 0.0)
+        mine = gl.load(active.bins + token * TOP_K + slot, chose, -1) == expert
+        weight += gl.where(mine, gl.load(active.weights + token * TOP_K + slot, chose, 0.0).to(gl.float32), 0.0)
     return weight
 
 
@@ -134,39 +132,44 @@ def _route_weight(
 def hopper_streamed_down(
     between: gl.tensor,
     factors: gl.tensor,
-    down: Matrix,
-    roster: Roster,
+    down: FlatMatrix,
+    active: ActiveExperts,
     addend: gl.tensor,
     status: gl.tensor,
     out: gl.tensor,
     out_strides: gl.tuple,
     T: gl.tensor,
+    LOAD: gl.constexpr,
+    DECODE: gl.constexpr,
+    ROW_FACTOR: gl.constexpr,
+    CODEC: gl.constexpr,
     LAYER: gl.constexpr,
 ) -> None:
-    """Runs along the inputs of every expert on the roster as if they were one matrix, so nothing is left to combine."""
+    """Runs along the inputs of every active expert as if they were one matrix, so nothing is left to combine."""
     ITEMS: gl.constexpr = gl.num_warps()
     SUMS: gl.constexpr = sums_layout(ITEMS)
-    STORED_AS: gl.constexpr = down.data.dtype.element_ty
-    INPUTS: gl.constexpr = operand_layout(1, ITEMS, STORED_AS)
+    INPUTS: gl.constexpr = operand_layout(1, ITEMS, CODEC.k_width)
     RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
-    BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
+    BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
     first_output = gl.program_id(0) * STRIP
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
-    experts = gl.load(roster.entries)
-    entry, excess, weights = _load_items(down, roster, 0, experts, first_output, LAYER)
-    extra = _extras(down, roster, addend, status, output, token, T, LAYER)
+    experts = gl.load(active.entries)
+    entry, row_factor, weights = _load_items(down, active, 0, experts, first_output, LOAD, ROW_FACTOR, CODEC, LAYER)
+    extra = _extras(down, active, addend, status, output, token, T, LAYER)
 
-    run("griddepcontrol.wait;")
+    await_previous(True)
     sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
     for first in range(0, experts * BLOCKS, ITEMS):
         block = (first + item_numbers()) % BLOCKS
         row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
         inputs = load_inputs(between + row * LAYER.intermediate, chose, block, LAYER.intermediate)
         row, chose = row_of(per_item(entry, SUMS), along(TOKENS, 2, SUMS))
-        factor = gl.load(factors + row, chose, 0.0) * factor_of(excess)
-        entry, excess, loaded = _load_items(down, roster, first + ITEMS, experts, first_output, LAYER)
-        sums += gl.where(chose, multiply(weights, inputs, STORED_AS) * factor, 0.0)
+        factor = gl.load(factors + row, chose, 0.0) * as_factor(row_factor, CODEC)
+        entry, row_factor, loaded = _load_items(
+            down, active, first + ITEMS, experts, first_output, LOAD, ROW_FACTOR, CODEC, LAYER
+        )
+        sums += gl.where(chose, multiply(weights, inputs, DECODE, CODEC) * factor, 0.0)
         weights = loaded
     target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
     gl.store(target, add_up(sums) + extra, token < T)
@@ -174,29 +177,32 @@ def hopper_streamed_down(
 
 @gluon.jit
 def _load_items(
-    down: Matrix,
-    roster: Roster,
+    down: FlatMatrix,
+    active: ActiveExperts,
     first: gl.tensor,
     experts: gl.tensor,
     first_output: gl.tensor,
+    LOAD: gl.constexpr,
+    ROW_FACTOR: gl.constexpr,
+    CODEC: gl.constexpr,
     LAYER: gl.constexpr,
 ) -> gl.tuple:
-    BLOCKS: gl.constexpr = (LAYER.intermediate + BLOCK - 1) // BLOCK
+    BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
     item = first + item_numbers()
     live = item < experts * BLOCKS
-    entry = gl.load(roster.entries + 1 + item // BLOCKS, live, 0)
-    excess = 127
-    if down.data.dtype.element_ty.is_int32():
+    entry = gl.load(active.entries + 1 + item // BLOCKS, live, 0)
+    row_factor = 1.0
+    if CODEC.row_factors:
         SUMS: gl.constexpr = sums_layout(gl.num_warps())
         output = first_output + along(STRIP, 1, SUMS)
-        excess = gl.load(excess_at(down, expert_of(per_item(entry, SUMS)), output, LAYER.intermediate))
-    return entry, excess, load_weights(down, expert_of(entry), first_output, item % BLOCKS, live, LAYER.intermediate)
+        row_factor = ROW_FACTOR(down, expert_of(per_item(entry, SUMS)), output, LAYER.intermediate, CODEC)
+    return entry, row_factor, LOAD(down, expert_of(entry), first_output, item % BLOCKS, live, LAYER.intermediate, CODEC)
 
 
 @gluon.jit
 def _extras(
-    down: Matrix,
-    roster: Roster,
+    down: FlatMatrix,
+    active: ActiveExperts,
     addend: gl.tensor,
     status: gl.tensor,
     output: gl.tensor,
@@ -208,11 +214,11 @@ def _extras(
     extra = gl.zeros_like(output + token).to(gl.float32)
     if down.bias is not None or status is not None:
         for slot in gl.static_range(gl.constexpr(LAYER.top_k)):
-            expert = gl.load(roster.bins + token * LAYER.top_k + slot, token < T, LAYER.experts)
+            expert = gl.load(active.bins + token * LAYER.top_k + slot, token < T, LAYER.experts)
             if down.bias is not None:
                 bias = _load_bias(down, expert, output, expert < LAYER.experts).to(gl.float32)
                 if LAYER.weigh_bias:
-                    bias *= gl.load(roster.weights + token * LAYER.top_k + slot, expert < LAYER.experts, 0.0)
+                    bias *= gl.load(active.weights + token * LAYER.top_k + slot, expert < LAYER.experts, 0.0)
                 extra += bias
             if status is not None:
                 gl.store(status + 0 * token, 1, expert > LAYER.experts)

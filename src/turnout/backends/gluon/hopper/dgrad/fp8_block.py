@@ -7,14 +7,16 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .....weights import Rows
 from ...intrinsics import LANES, async_load
+from ...operands import Codec
 from ..pipeline.accumulators import accumulator_layout
-from ..pipeline.dequant_loop import DEPTH, STEP, WIDTHS, multiply_decoded
+from ..pipeline.dequant_loop import BLOCK_K, BLOCK_MS, DEPTH, multiply_decoded
 from ..pipeline.mailbox import PLAIN
-from ..pipeline.records import HALF, Phase, Ring, Tiling
+from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
 from ..pipeline.ring import swizzled
 
-_TILING = Tiling(widths=WIDTHS, step=STEP.value, stages=3, run=32, input_major=True, together=1)
-_PAIRS = gl.constexpr(gl.DotOperandLayout(0, accumulator_layout(HALF.value, 16), 2))
+BLOCK, multiply = (128, 128), multiply_decoded
+_TILING = Tiling(block_ms=BLOCK_MS, block_k=BLOCK_K.value, num_stages=3, run=32, input_major=True, together=1)
+_PAIRS = gl.constexpr(gl.DotOperandLayout(0, accumulator_layout(HALF_N.value, 16), 2))
 
 # $2 holds the pairs of two outputs. $0 gets their even inputs, and $1 their odd ones.
 _DECODE = gl.constexpr("""{ .reg .b16 p, q, e, o; .reg .b32 both; .reg .f32 pe, po, qe, qo;
@@ -25,48 +27,40 @@ mul.f32 pe, pe, $3; mul.f32 po, po, $3; mul.f32 qe, qe, $4; mul.f32 qo, qo, $4;
 cvt.rn.bf16x2.f32 $0, qe, pe; cvt.rn.bf16x2.f32 $1, qo, po; }""")
 
 
-def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
+def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
     return _TILING
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
-    box, layout = [1, tiling.step, HALF.value // 2], gl.NVMMASharedLayout(128, 16, rank=3)
+    box, layout = [1, tiling.block_k, HALF_N.value // 2], gl.NVMMASharedLayout(128, 16, rank=3)
     return TensorDescriptor.from_tensor(rows.weight.data.view(torch.int16), box, layout)
 
 
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
     return (
-        gl.allocate_shared_memory(gl.int16, [2 * TILING.stages, STEP, HALF // 2], swizzled(gl.int16)),
-        gl.allocate_shared_memory(gl.float32, [TILING.stages, 2], PLAIN),
+        gl.allocate_shared_memory(gl.int16, [2 * TILING.num_stages, BLOCK_K, HALF_N // 2], swizzled(gl.int16)),
+        gl.allocate_shared_memory(gl.float32, [TILING.num_stages, 2], PLAIN),
     )
 
 
 @gluon.jit
 def load_scales(
-    target: gl.shared_memory_descriptor, phase: Phase, expert: gl.tensor, columns: gl.tuple, k: gl.tensor
+    target: gl.shared_memory_descriptor,
+    gemm: Gemm,
+    expert: gl.tensor,
+    columns: gl.tuple,
+    k: gl.tensor,
+    CODEC: gl.constexpr,
 ) -> None:
     """A step of a half is one block."""
-    block = gl.minimum(columns[0] + gl.arange(0, 2, LANES) * HALF, phase.outputs - 1) // HALF
-    within = k.to(gl.int64) * phase.low.scale_row_stride + block.to(gl.int64) * phase.low.scale_block_stride
-    async_load(target, phase.low.scale + expert.to(gl.int64) * phase.low.scale_expert_stride + within)
+    block = gl.minimum(columns[0] + gl.arange(0, 2, LANES) * HALF_N, gemm.outputs - 1) // HALF_N
+    within = k.to(gl.int64) * gemm.low.scale_row_stride + block.to(gl.int64) * gemm.low.scale_block_stride
+    async_load(target, gemm.low.scale + expert.to(gl.int64) * gemm.low.scale_expert_stride + within)
 
 
 @gluon.jit
-def multiply(
-    ring: Ring,
-    step: gl.tensor,
-    steps: gl.tensor,
-    TERMS: gl.constexpr,
-    GROUP: gl.constexpr,
-    WIDTH: gl.constexpr,
-    RUN: gl.constexpr,
-) -> gl.tuple:
-    return multiply_decoded(ring, step, steps, _decode, GROUP, WIDTH, RUN)
-
-
-@gluon.jit
-def _decode(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, PART: gl.constexpr) -> gl.tuple:
+def decode(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, PART: gl.constexpr) -> gl.tuple:
     pairs = ring.weights.index(2 * stage + GROUP).slice(PART * DEPTH, DEPTH).permute((1, 0)).load(_PAIRS)
     scale = ring.weight_scales.index(stage).slice(GROUP, 1).load(gl.BlockedLayout([1], [32], [4], [0])).item()
     scales = gl.full(pairs.shape, scale, gl.float32, _PAIRS)

@@ -1,11 +1,15 @@
 """The tile loop for FP8 weights. Each step is one scale block: its product is scaled, then added in fp32."""
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from .....formats.fp8_block import FP8
+from .... import Layer, Matmul, Numerics
+from ....common.numerics import outputs_dtype
 from ...intrinsics import LANES, async_load
-from ...operands import Matrix
+from ...operands import Codec, FlatMatrix
 from ..pipeline.accumulators import (
     SHARE,
     accumulator_layout,
@@ -17,16 +21,21 @@ from ..pipeline.accumulators import (
     zero_sums,
 )
 from ..pipeline.mailbox import PLAIN
-from ..pipeline.records import HALF, Phase, Ring, Tiling
-from ..pipeline.ring import await_full, hand_back, swizzled, tokens_in
+from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.ring import await_full, release_stage, swizzled, tokens_in
 from .dense import describe  # noqa: F401
 
-_NARROW = Tiling(widths=(32, 64), step=128, stages=5, run=32, burst=2)
-_WIDE = Tiling(widths=(32, 64, 96, 128), step=128, stages=4, run=32, burst=2)
-_TWO_TERMS = Tiling(widths=(32, 64, 96, 128), step=128, stages=3, run=32)
+_NARROW = Tiling(block_ms=(32, 64), block_k=128, num_stages=5, run=32, burst=2)
+_WIDE = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=4, run=32, burst=2)
+_TWO_TERMS = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=3, run=32)
 
 
-def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
+def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
+    """Two FP8 terms hold a value about as well as fp16 does, and still go through the FP8 tensor cores."""
+    return Numerics(FP8, FP8, outputs_dtype(work, torch.bfloat16), "block", 2 if work.precision == "high" else 1)
+
+
+def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
     if terms == 2:
         return _TWO_TERMS
     return _NARROW if narrow else _WIDE
@@ -35,24 +44,30 @@ def tiling(narrow: bool, terms: int, biased: bool) -> Tiling:
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
     return (
-        gl.allocate_shared_memory(DTYPE, [2 * TILING.stages, HALF, TILING.step], swizzled(DTYPE)),
-        gl.allocate_shared_memory(gl.float32, [TILING.stages, 4], PLAIN),
+        gl.allocate_shared_memory(DTYPE, [2 * TILING.num_stages, HALF_N, TILING.block_k], swizzled(DTYPE)),
+        gl.allocate_shared_memory(gl.float32, [TILING.num_stages, 4], PLAIN),
     )
 
 
 @gluon.jit
 def load_scales(
-    target: gl.shared_memory_descriptor, phase: Phase, expert: gl.tensor, columns: gl.tuple, k: gl.tensor
+    target: gl.shared_memory_descriptor,
+    gemm: Gemm,
+    expert: gl.tensor,
+    columns: gl.tuple,
+    k: gl.tensor,
+    CODEC: gl.constexpr,
 ) -> None:
     """A scale for each 64 rows, since up rows may start in the middle of a block, or alternate with gate rows."""
-    quarter = gl.arange(0, 4, LANES)
-    low = _scale_at(phase.low, expert, gl.minimum(columns[0] + quarter % 2 * SHARE, phase.outputs - 1), k)
-    high = _scale_at(phase.high, expert, gl.minimum(columns[1] + quarter % 2 * SHARE, phase.outputs - 1), k)
-    async_load(target, gl.where(quarter < 2, low, high))
+    if CODEC.block_scaled:
+        quarter = gl.arange(0, 4, LANES)
+        low = _scale_at(gemm.low, expert, gl.minimum(columns[0] + quarter % 2 * SHARE, gemm.outputs - 1), k)
+        high = _scale_at(gemm.high, expert, gl.minimum(columns[1] + quarter % 2 * SHARE, gemm.outputs - 1), k)
+        async_load(target, gl.where(quarter < 2, low, high))
 
 
 @gluon.jit
-def _scale_at(half: Matrix, expert: gl.tensor, column: gl.tensor, k: gl.tensor) -> gl.tensor:
+def _scale_at(half: FlatMatrix, expert: gl.tensor, column: gl.tensor, k: gl.tensor) -> gl.tensor:
     block = (half.first + column * half.step) // 128
     within = block * half.scale_row_stride + k * half.scale_block_stride
     return half.scale + expert.to(gl.int64) * half.scale_expert_stride + within
@@ -65,22 +80,31 @@ def multiply(
     steps: gl.tensor,
     TERMS: gl.constexpr,
     GROUP: gl.constexpr,
-    WIDTH: gl.constexpr,
-    RUN: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    TILING: gl.constexpr,
+    DECODE: gl.constexpr,
 ) -> gl.tuple:
-    if WIDTH == 2 * SHARE:
-        sums = _multiply_by_tokens(ring, step, steps, TERMS, GROUP)
+    if BLOCK_M == 2 * SHARE:
+        sums = _multiply_by_tokens(ring, step, steps, TERMS, GROUP, TILING.codec.block_scaled)
     else:
-        sums = by_token(_multiply_by_weights(ring, step, steps, TERMS, GROUP, WIDTH), RUN)
+        sums = by_token(
+            _multiply_by_weights(ring, step, steps, TERMS, GROUP, BLOCK_M, TILING.codec.block_scaled), TILING.run
+        )
     return sums
 
 
 @gluon.jit
 def _multiply_by_weights(
-    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr, WIDTH: gl.constexpr
+    ring: Ring,
+    step: gl.tensor,
+    steps: gl.tensor,
+    TERMS: gl.constexpr,
+    GROUP: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    SCALED: gl.constexpr,
 ) -> gl.tuple:
-    PIECES: gl.constexpr = count_pieces(WIDTH)
-    sums, parts = zero_sums(WIDTH, 8) + zero_sums(WIDTH, 8), zero_sums(WIDTH, 8)
+    PIECES: gl.constexpr = count_pieces(BLOCK_M)
+    sums, parts = zero_sums(BLOCK_M, 8) + zero_sums(BLOCK_M, 8), zero_sums(BLOCK_M, 8)
     for k in range(steps):
         stage = await_full(ring, step + k)
         token_scales, added = (), ()
@@ -90,16 +114,16 @@ def _multiply_by_weights(
             for i in gl.static_range(PIECES):
                 part = parts[i]
                 for term in gl.static_range(TERMS - 1, -1, -1):
-                    tokens = piece_tokens(ring, stage, WIDTH, i, term).permute((1, 0))
+                    tokens = piece_tokens(ring, stage, BLOCK_M, i, term).permute((1, 0))
                     part = warpgroup_mma(weights, tokens, part, use_acc=term < TERMS - 1, is_async=True)
                 issued += (part,)
             for i in gl.static_range(PIECES if half == 0 else 0):
-                scales = ring.token_scales.index(stage).slice(piece_start(WIDTH, i), piece_rows(WIDTH, i))
+                scales = ring.token_scales.index(stage).slice(piece_start(BLOCK_M, i), piece_rows(BLOCK_M, i))
                 token_scales += (scales.load(gl.SliceLayout(0, parts[i].type.layout))[None, :],)
-            weight_scale = _weight_scale(ring, stage, 2 * half + GROUP)
+            weight_scale = _weight_scale(ring, stage, 2 * half + GROUP) if SCALED else 1.0
             parts = [warpgroup_mma_wait(0, deps=[part]) for part in issued]
             if half == 1:
-                hand_back(ring, step + k, True)
+                release_stage(ring, step + k, True)
             for i in gl.static_range(PIECES):
                 added += (_add_scaled(sums[half * PIECES + i], parts[i], token_scales[i] * weight_scale),)
         sums = added
@@ -108,13 +132,13 @@ def _multiply_by_weights(
 
 @gluon.jit
 def _multiply_by_tokens(
-    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr
+    ring: Ring, step: gl.tensor, steps: gl.tensor, TERMS: gl.constexpr, GROUP: gl.constexpr, SCALED: gl.constexpr
 ) -> gl.tuple:
     """A full tile, with 64 tokens to a warpgroup: a thread then needs 2 tokens' scales, where 32 would spill."""
-    LAYOUT: gl.constexpr = accumulator_layout(HALF, 8)
-    part = gl.zeros([SHARE, HALF], gl.float32, LAYOUT)
+    LAYOUT: gl.constexpr = accumulator_layout(HALF_N, 8)
+    part = gl.zeros([SHARE, HALF_N], gl.float32, LAYOUT)
     sums = part, part
-    first_quarter = gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))[None, :] < SHARE
+    first_quarter = gl.arange(0, HALF_N, gl.SliceLayout(0, LAYOUT))[None, :] < SHARE
     for k in range(steps):
         stage = await_full(ring, step + k)
         added = ()
@@ -127,11 +151,13 @@ def _multiply_by_tokens(
             if half == 0:
                 scales = ring.token_scales.index(stage).slice(GROUP * SHARE, SHARE)
                 token_scale = scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
-            first = token_scale * _weight_scale(ring, stage, 2 * half)
-            second = token_scale * _weight_scale(ring, stage, 2 * half + 1)
+            first, second = token_scale, token_scale
+            if SCALED:
+                first *= _weight_scale(ring, stage, 2 * half)
+                second *= _weight_scale(ring, stage, 2 * half + 1)
             part = warpgroup_mma_wait(0, deps=[issued])
             if half == 1:
-                hand_back(ring, step + k, True)
+                release_stage(ring, step + k, True)
             added += (_add_scaled(sums[half], part, gl.where(first_quarter, first, second)),)
         sums = added
     return sums

@@ -35,22 +35,26 @@ def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def piece_tokens(
-    ring: Ring, stage: gl.tensor, WIDTH: gl.constexpr, PIECE: gl.constexpr, TERM: gl.constexpr
+    ring: Ring, stage: gl.tensor, BLOCK_M: gl.constexpr, PIECE: gl.constexpr, TERM: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return tokens_in(ring, stage, piece_start(WIDTH, PIECE), piece_rows(WIDTH, PIECE), TERM)
+    return tokens_in(ring, stage, piece_start(BLOCK_M, PIECE), piece_rows(BLOCK_M, PIECE), TERM)
 
 
 @gluon.jit
 def as_operand(weights: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+    return gl.convert_layout(
+        weights, gl.DotOperandLayout(0, SUMS, 32 // weights.dtype.primitive_bitwidth), assert_trivial=True
+    )
 
 
 @gluon.jit
-def zero_sums(WIDTH: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
+def zero_sums(BLOCK_M: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
     """One for each piece of a half. Never start from a bias: ptxas then serialises every wgmma in the kernel."""
     sums = ()
-    for i in gl.static_range(count_pieces(WIDTH)):
-        sums += (gl.zeros([SHARE, piece_rows(WIDTH, i)], gl.float32, accumulator_layout(piece_rows(WIDTH, i), BITS)),)
+    for i in gl.static_range(count_pieces(BLOCK_M)):
+        sums += (
+            gl.zeros([SHARE, piece_rows(BLOCK_M, i)], gl.float32, accumulator_layout(piece_rows(BLOCK_M, i), BITS)),
+        )
     return sums
 
 

@@ -2,7 +2,7 @@
 
 racecheck reports a read after a write on the header, which is no race. The scheduler stores the header, syncs its warp
 and arrives on `posted`, and every reader waits for that first. A slot is written again only after `finished`, which the
-multipliers reach after the loaders have filled the tile's last stage. The tool reports a store that several threads
+consumers reach after the producers have filled the tile's last stage. The tool reports a store that several threads
 make of one value to one address, whatever barrier follows: `sources`, with one writer a word, gets no report.
 """
 
@@ -11,10 +11,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...intrinsics import LANES, sync_warps
-from .records import CHUNK, HALF, Mailbox, Tile
+from .records import CHUNK, HALF_N, Mailbox, WorkTile
 
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-FIELDS = gl.constexpr(len(Tile._fields))
+FIELDS = gl.constexpr(len(WorkTile._fields))
 
 
 @gluon.jit
@@ -31,8 +31,9 @@ def allocate_mailbox(CHUNKS: gl.constexpr) -> Mailbox:
     return Mailbox(
         gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], PLAIN),
         gl.allocate_shared_memory(gl.int32, [2 * CHUNKS, CHUNK], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [4, HALF], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [4, HALF], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [4, HALF_N], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [4, HALF_N], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [2, 2 * HALF_N], PLAIN),
         allocate_barriers(2, 1),
         allocate_barriers(2, 1),
         allocate_barriers(2, 1),
@@ -52,23 +53,25 @@ def await_signal(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> None
 
 
 @gluon.jit
-def post(mail: Mailbox, turn: gl.tensor, tile: Tile) -> None:
+def post(mail: Mailbox, turn: gl.tensor, tile: WorkTile) -> None:
     for i in gl.static_range(FIELDS):
         mail.header.index((turn & 1) * FIELDS + i).store(gl.full([1], tile[i], gl.int32, LANES))
     signal(mail.posted, turn)
 
 
 @gluon.jit
-def await_phase(mail: Mailbox, turn: gl.tensor) -> gl.tensor:
-    """The phase of the tile in this turn; one past the last phase when no work is left."""
+def await_gemm(mail: Mailbox, turn: gl.tensor) -> gl.tensor:
+    """The GEMM of the tile in this turn; one past the last GEMM when no work is left."""
     await_signal(mail.posted, turn)
     return _field(mail, turn, 0)
 
 
 @gluon.jit
-def read(mail: Mailbox, turn: gl.tensor) -> Tile:
-    phase, expert, column, first_row, rows, siblings = [_field(mail, turn, i) for i in (0, 1, 2, 3, 4, 5)]
-    return Tile(phase, expert, column // HALF * HALF, first_row, rows, siblings)  # known alignment gives wide stores
+def read(mail: Mailbox, turn: gl.tensor) -> WorkTile:
+    gemm, expert, column, first_row, rows, siblings = [_field(mail, turn, i) for i in (0, 1, 2, 3, 4, 5)]
+    return WorkTile(
+        gemm, expert, column // HALF_N * HALF_N, first_row, rows, siblings
+    )  # known alignment gives wide stores
 
 
 @gluon.jit

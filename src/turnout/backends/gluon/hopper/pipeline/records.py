@@ -11,9 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .....activations import Activation
-from ...operands import Matrix
+from ...operands import FlatMatrix
 
-HALF = gl.constexpr(128)  # weight rows
+HALF_N = gl.constexpr(128)  # weight rows
 CHUNK = gl.constexpr(32)  # sorted rows are copied, and dealt out to tiles, in runs of this many
 
 
@@ -27,34 +27,34 @@ def count(kind: gl.tuple_type) -> int:
 class Tiling:
     """How a weight format is multiplied."""
 
-    widths: tuple[int, ...]  # a tile takes the first that holds its rows; each is one or two powers of two
-    step: int  # inputs in a stage of the ring
-    stages: int
+    block_ms: tuple[int, ...]  # a tile takes the first that holds its rows; each is one or two powers of two
+    block_k: int  # inputs in a stage of the ring
+    num_stages: int
     run: int = 64  # tokens that leave the registers at a time, through shared memory
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
     input_major: bool = False  # the weights are stored with the dimension that is summed over outermost
+    codec: Any = None
     together: int = 0  # if not 0, a warpgroup's low and high outputs lie in one half, and alternate this many at a time
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What a phase does around its product."""
+class Fusion:
+    """What a GEMM does around its product."""
 
     terms_in: int = 1  # FP8 terms for each value
     terms_out: int = 1
     activation: Activation | None = None
     gated: bool = False
-    exact: bool = False
     weight_at: str | None = None  # the route's weight multiplies the "product", before the bias, or the "result"
-    round_to_bf16: bool = False  # on both sides of the activation, as DeepSeek-V4 does
+    round_to_bf16: bool = False  # on both lora of the activation, as DeepSeek-V4 does
     gather: bool = False  # inputs are in token or route order, not sorted
     scatter: bool = False  # outputs are in route order
-    transposed: bool = False  # the phase's inputs are a quantised weight's outputs; nothing follows the product
-    ranks: tuple[int, ...] = ()  # of the phase's sides; multiples of 16
+    transposed: bool = False  # the GEMM's inputs are a quantised weight's outputs; nothing follows the product
+    ranks: tuple[int, ...] = ()  # of the GEMM's lora; multiples of 16
 
 
-class Side(NamedTuple):
-    """A narrow product that is added to a phase's."""
+class LoraTerm(NamedTuple):
+    """A narrow product that is added to a GEMM's."""
 
     rows: Any  # contiguous [routes, rank]
     data: Any
@@ -63,27 +63,29 @@ class Side(NamedTuple):
     column_stride: Any
 
 
-class Phase(NamedTuple):
+class Gemm(NamedTuple):
     """One grouped GEMM."""
 
     x: Any  # [rows, terms_in * inputs]
     x_stride: Any
-    x_scale: Any
-    low: Matrix
-    high: Matrix
+    x_scale: Any  # for each 128 inputs
+    x_factor: Any  # for each whole row
+    low: FlatMatrix
+    high: FlatMatrix
     inputs: Any
     outputs: Any  # after the gate
     out: Any  # contiguous [rows, terms_out * outputs]
     out_scale: Any  # given if the outputs are to be quantised
-    recipe: Any
-    sides: Any = None
+    fusion: Any
+    table: Any = None  # `Experts.activation_table`
+    lora: Any = None
 
 
-class Routes(NamedTuple):
+class Worklist(NamedTuple):
     bounds: Any  # the sorted row at which each expert ends, after `lead` other entries
     routes: Any
     weights: Any  # contiguous, in route order
-    counters: Any  # zeros: the next ticket, then each expert's finished tiles of the first phase
+    counters: Any  # zeros: the next ticket, then each expert's finished tiles of the first GEMM
     lead: Any = None
     experts: Any = None
     rows: Any = None  # no bound may lie beyond
@@ -91,7 +93,7 @@ class Routes(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """The stages of shared memory between the loaders and the multipliers."""
+    """The stages of shared memory between the producers and the consumers."""
 
     weights: Any  # two for each stage: low, high
     weight_scales: Any
@@ -104,18 +106,19 @@ class Ring(NamedTuple):
 class Mailbox(NamedTuple):
     """Two slots in which the scheduler describes this block's tiles, in turn."""
 
-    header: Any  # a `Tile`
+    header: Any  # a `WorkTile`
     sources: Any  # the input row of each sorted row
     bias: Any  # for each weight row
-    factor: Any  # likewise: what MXFP4's scales could not hold
+    factor: Any  # likewise: what multiplies its finished sum
+    token_factor: Any  # the same for each sorted row
     posted: Any  # barrier: the header is there
     described: Any  # barrier: so is the rest
-    wanted: Any  # barrier: the weight loader will soon need another tile
-    finished: Any  # barrier: both multipliers have stored their results
+    wanted: Any  # barrier: the weight producer will soon need another tile
+    finished: Any  # barrier: both consumers have stored their results
 
 
-class Tile(NamedTuple):
-    phase: Any
+class WorkTile(NamedTuple):
+    gemm: Any
     expert: Any
     column: Any  # the first output
     first_row: Any
@@ -124,5 +127,5 @@ class Tile(NamedTuple):
 
 
 @gluon.jit
-def column_tiles(phase: Phase) -> gl.tensor:
-    return gl.cdiv(phase.outputs, HALF if phase.recipe.gated else 2 * HALF)
+def column_tiles(gemm: Gemm) -> gl.tensor:
+    return gl.cdiv(gemm.outputs, HALF_N if gemm.fusion.gated else 2 * HALF_N)

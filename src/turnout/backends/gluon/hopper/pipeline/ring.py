@@ -1,8 +1,8 @@
 """The ring of stages. It never drains between tiles: step s, counted over a block's life, uses stage s % stages.
 
-racecheck reports a write after a read where multipliers load scales or tokens from a stage, and `async_load` later
-fills it again. That is no race: the loads precede the sync in `hand_back`, one thread then arrives on `empty`, and
-each loader waits for that. The tool does not follow that chain to an asynchronous copy, though it does to a plain
+racecheck reports a write after a read where consumers load scales or tokens from a stage, and `async_load` later
+fills it again. That is no race: the loads precede the sync in `release_stage`, one thread then arrives on `empty`, and
+each producer waits for that. The tool does not follow that chain to an asynchronous copy, though it does to a plain
 store: the mailbox's slots are freed in the same way, and get no such report.
 """
 
@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...intrinsics import sync_warps
 from .mailbox import PLAIN, allocate_barriers
-from .records import HALF, Ring
+from .records import HALF_N, Ring
 
 
 @gluon.constexpr_function
@@ -29,19 +29,19 @@ def allocate_ring(
     TILING: gl.constexpr,
 ) -> Ring:
     """The format brings the stages of its weights; those of the tokens are alike for all."""
-    WIDEST: gl.constexpr = TILING.widths[-1]
-    FIRST: gl.constexpr = min(WIDEST, HALF)
+    WIDEST: gl.constexpr = TILING.block_ms[-1]
+    FIRST: gl.constexpr = min(WIDEST, HALF_N)
     SECOND: gl.constexpr = FIRST if TERMS == 2 else max(WIDEST - FIRST, 8)  # if unused, it takes no memory
     return Ring(
         weights,
         weight_scales,
         (
-            gl.allocate_shared_memory(DTYPE, [TILING.stages, FIRST, TILING.step], swizzled(DTYPE)),
-            gl.allocate_shared_memory(DTYPE, [TILING.stages, SECOND, TILING.step], swizzled(DTYPE)),
+            gl.allocate_shared_memory(DTYPE, [TILING.num_stages, FIRST, TILING.block_k], swizzled(DTYPE)),
+            gl.allocate_shared_memory(DTYPE, [TILING.num_stages, SECOND, TILING.block_k], swizzled(DTYPE)),
         ),
-        gl.allocate_shared_memory(gl.float32, [TILING.stages, FIRST], PLAIN),
-        allocate_barriers(TILING.stages, 1 + 32 + 64),  # the TMA's byte count, and every thread of both loaders
-        allocate_barriers(TILING.stages, 2),
+        gl.allocate_shared_memory(gl.float32, [TILING.num_stages, FIRST], PLAIN),
+        allocate_barriers(TILING.num_stages, 1 + 32 + 64),  # the TMA's byte count, and every thread of both producers
+        allocate_barriers(TILING.num_stages, 2),
     )
 
 
@@ -49,7 +49,7 @@ def allocate_ring(
 def tokens_in(
     ring: Ring, stage: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr, TERM: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return ring.tokens[ROW // HALF + TERM].index(stage).slice(ROW % HALF, ROWS)
+    return ring.tokens[ROW // HALF_N + TERM].index(stage).slice(ROW % HALF_N, ROWS)
 
 
 @gluon.jit
@@ -68,6 +68,6 @@ def await_full(ring: Ring, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def hand_back(ring: Ring, step: gl.tensor, pred: gl.tensor) -> None:
+def release_stage(ring: Ring, step: gl.tensor, pred: gl.tensor) -> None:
     sync_warps()  # one thread arrives for the warpgroup
     mbarrier.arrive(ring.empty.index(step % ring.empty.shape[0]), pred=pred)

@@ -4,29 +4,32 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..pipeline.accumulators import SHARE
-from ..pipeline.mailbox import await_phase, await_signal, read, signal
-from ..pipeline.records import Mailbox, Phase, Ring, Routes, Tile, count
+from ..pipeline.mailbox import await_gemm, await_signal, read, signal
+from ..pipeline.records import HALF_N, Gemm, Mailbox, Ring, Worklist, WorkTile, count
 from .epilogue import finish, finish_transposed, with_factor
-from .lora import add_side
+from .lora import add_lora_term
 
 
 @gluon.jit
-def multiply_tiles(
+def consume_tiles(
     mail: Mailbox,
     ring: Ring,
-    phases: gl.tuple,
-    work: Routes,
-    peaks: gl.shared_memory_descriptor,
+    gemms: gl.tuple,
+    work: Worklist,
+    row_max: gl.shared_memory_descriptor,
     MULTIPLY: gl.constexpr,
+    DECODE: gl.constexpr,
     TILING: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
     turn, step = 0, 0
-    for P in gl.static_range(count(phases.type)):
-        while await_phase(mail, turn) == P:
-            _multiply_tile(mail, ring, turn, step, read(mail, turn), phases[P], work, peaks, MULTIPLY, TILING, GROUP)
+    for P in gl.static_range(count(gemms.type)):
+        while await_gemm(mail, turn) == P:
+            _multiply_tile(
+                mail, ring, turn, step, read(mail, turn), gemms[P], work, row_max, MULTIPLY, DECODE, TILING, GROUP
+            )
             signal(mail.finished, turn)
-            step += gl.cdiv(phases[P].inputs, TILING.step)
+            step += gl.cdiv(gemms[P].inputs, TILING.block_k)
             turn += 1
 
 
@@ -36,47 +39,59 @@ def _multiply_tile(
     ring: Ring,
     turn: gl.tensor,
     step: gl.tensor,
-    tile: Tile,
-    phase: Phase,
-    work: Routes,
-    peaks: gl.shared_memory_descriptor,
+    tile: WorkTile,
+    gemm: Gemm,
+    work: Worklist,
+    row_max: gl.shared_memory_descriptor,
     MULTIPLY: gl.constexpr,
+    DECODE: gl.constexpr,
     TILING: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    steps = gl.cdiv(phase.inputs, TILING.step)
-    for i in gl.static_range(len(TILING.widths)):
-        if (tile.rows > (TILING.widths[i - 1] if i else 0)) & (tile.rows <= TILING.widths[i]):
-            sums = MULTIPLY(ring, step, steps, phase.recipe.terms_in, GROUP, TILING.widths[i], TILING.run)
+    steps = gl.cdiv(gemm.inputs, TILING.block_k)
+    for i in gl.static_range(len(TILING.block_ms)):
+        if (tile.rows > (TILING.block_ms[i - 1] if i else 0)) & (tile.rows <= TILING.block_ms[i]):
+            sums = MULTIPLY(ring, step, steps, gemm.fusion.terms_in, GROUP, TILING.block_ms[i], TILING, DECODE)
             await_signal(mail.described, turn)
-            if len(phase.recipe.ranks) > 0:
-                sums = _add_sides(sums, mail, turn, tile, phase, work, GROUP, TILING.together)
+            if len(gemm.fusion.ranks) > 0:
+                sums = _add_lora(sums, mail, turn, tile, gemm, work, GROUP, TILING)
             lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
             for j in gl.static_range(len(lows)):
-                if phase.recipe.transposed:
-                    finish_transposed(
-                        lows[j], highs[j], tile, phase, work, GROUP, j * lows[0].shape[0], TILING.together
-                    )
+                if gemm.fusion.transposed:
+                    finish_transposed(lows[j], highs[j], tile, gemm, work, GROUP, j * lows[0].shape[0], TILING.together)
                 else:
-                    finish(lows[j], highs[j], mail, turn, tile, phase, work, peaks, GROUP, j * lows[0].shape[0])
+                    finish(
+                        lows[j],
+                        highs[j],
+                        mail,
+                        turn,
+                        tile,
+                        gemm,
+                        work,
+                        row_max,
+                        GROUP,
+                        j * lows[0].shape[0],
+                        TILING.codec.row_factors,
+                    )
 
 
 @gluon.jit
-def _add_sides(
+def _add_lora(
     sums: gl.tuple,
     mail: Mailbox,
     turn: gl.tensor,
-    tile: Tile,
-    phase: Phase,
-    work: Routes,
+    tile: WorkTile,
+    gemm: Gemm,
+    work: Worklist,
     GROUP: gl.constexpr,
-    TOGETHER: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> gl.tuple:
-    if phase.low.data.dtype.element_ty == gl.int32 and not phase.recipe.transposed:
+    if TILING.codec.row_factors and not gemm.fusion.transposed:  # LoRA's share must not get them
+        COLUMN: gl.constexpr = 0 if sums[0].shape[1] == HALF_N else GROUP * SHARE
         scaled = ()
         for i in gl.static_range(len(sums)):
-            scaled += (with_factor(sums[i], mail, 2 * (turn & 1) + 2 * i // len(sums), GROUP * SHARE),)
+            scaled += (with_factor(sums[i], mail, 2 * (turn & 1) + 2 * i // len(sums), COLUMN),)
         sums = scaled
-    for i in gl.static_range(len(phase.recipe.ranks)):
-        sums = add_side(sums, phase.sides[i], phase.recipe.ranks[i], tile, phase, work, GROUP, TOGETHER)
+    for i in gl.static_range(len(gemm.fusion.ranks)):
+        sums = add_lora_term(sums, gemm.lora[i], gemm.fusion.ranks[i], tile, gemm, work, GROUP, TILING.together)
     return sums

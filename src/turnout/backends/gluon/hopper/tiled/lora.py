@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from ..pipeline.accumulators import SHARE
-from ..pipeline.records import HALF, Phase, Routes, Side, Tile
+from ..pipeline.records import HALF_N, Gemm, LoraTerm, Worklist, WorkTile
 from .epilogue import routes_of
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
@@ -18,35 +18,35 @@ _DEPTH = gl.constexpr(16)
 
 
 @gluon.jit
-def add_side(
+def add_lora_term(
     sums: gl.tuple,
-    side: Side,
+    term: LoraTerm,
     RANK: gl.constexpr,
-    tile: Tile,
-    phase: Phase,
-    work: Routes,
+    tile: WorkTile,
+    gemm: Gemm,
+    work: Worklist,
     GROUP: gl.constexpr,
     TOGETHER: gl.constexpr,
 ) -> gl.tuple:
     """`sums` are a tile loop's pieces [tokens, outputs]: the low half's, and then the high half's."""
     RUNS: gl.constexpr = len(sums) // 2
-    BY_TOKENS: gl.constexpr = sums[0].shape[1] == HALF
+    BY_TOKENS: gl.constexpr = sums[0].shape[1] == HALF_N
     TOKENS: gl.constexpr = _LEFT if BY_TOKENS else _RIGHT
     OUTPUTS: gl.constexpr = _RIGHT if BY_TOKENS else _LEFT
     rows, columns, totals = (), (), ()
     for run in gl.static_range(RUNS):
         row = (GROUP * SHARE if BY_TOKENS else run * sums[0].shape[0]) + _along(sums[run].shape[0], TOKENS)
-        rows += (side.rows + routes_of(work, tile, row).to(gl.int64) * RANK,)
+        rows += (term.rows + routes_of(work, tile, row).to(gl.int64) * RANK,)
     for half in gl.static_range(2):
-        column = gl.minimum(tile.column + _columns(sums[0].shape[1], half, GROUP, TOGETHER, OUTPUTS), phase.outputs - 1)
-        start = side.data + tile.expert.to(gl.int64) * side.expert_stride
-        columns += (start + column.to(gl.int64) * side.column_stride,)
+        column = gl.minimum(tile.column + _columns(sums[0].shape[1], half, GROUP, TOGETHER, OUTPUTS), gemm.outputs - 1)
+        start = term.data + tile.expert.to(gl.int64) * term.expert_stride
+        columns += (start + column.to(gl.int64) * term.column_stride,)
     for i in gl.static_range(2 * RUNS):
         totals += (gl.convert_layout(sums[i] if BY_TOKENS else sums[i].permute(1, 0), _SUMS, assert_trivial=True),)
 
     for first in gl.static_range(0, RANK, _DEPTH):
         tokens = [_operand(each, first, 1, TOKENS) for each in rows]
-        weights = [_operand(each, first, side.rank_stride, OUTPUTS) for each in columns]
+        weights = [_operand(each, first, term.rank_stride, OUTPUTS) for each in columns]
         added = ()
         for i in gl.static_range(2 * RUNS):
             if BY_TOKENS:
@@ -70,9 +70,9 @@ def _columns(
     """Where in the tile a half's outputs lie."""
     index = _along(SIZE, OPERAND)
     if TOGETHER:
-        index = GROUP * HALF + (index // TOGETHER * 2 + WHICH) * TOGETHER + index % TOGETHER
+        index = GROUP * HALF_N + (index // TOGETHER * 2 + WHICH) * TOGETHER + index % TOGETHER
     else:
-        index += WHICH * HALF + (0 if SIZE == HALF else GROUP * SHARE)
+        index += WHICH * HALF_N + (0 if SIZE == HALF_N else GROUP * SHARE)
     return index
 
 

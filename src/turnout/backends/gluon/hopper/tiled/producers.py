@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...intrinsics import arrive_after_copies, async_load, load_acquire, opaque, reinterpret, tma_load
-from ..pipeline.mailbox import await_phase, await_signal, read, signal
-from ..pipeline.records import CHUNK, HALF, Mailbox, Phase, Ring, Routes, Tile, column_tiles, count
+from ..pipeline.mailbox import await_gemm, await_signal, read, signal
+from ..pipeline.records import CHUNK, HALF_N, Gemm, Mailbox, Ring, Worklist, WorkTile, column_tiles, count
 from ..pipeline.ring import await_empty, tokens_in
 from .eviction import make_policy, note_policy
 
@@ -15,15 +15,15 @@ NOTICE = gl.constexpr(3)  # steps before a tile's last load at which the next is
 
 
 @gluon.jit
-def load_weights(
-    mail: Mailbox, ring: Ring, phases: gl.tuple, descriptors: gl.tuple, LOAD_SCALES: gl.constexpr, TILING: gl.constexpr
+def produce_weights(
+    mail: Mailbox, ring: Ring, gemms: gl.tuple, descriptors: gl.tuple, LOAD_SCALES: gl.constexpr, TILING: gl.constexpr
 ) -> None:
     """One warp. TMA fills what lies beyond a matrix with zeros, so no size has to be a multiple of the tile's."""
     turn, step = 0, 0
-    for P in gl.static_range(count(phases.type)):
-        while await_phase(mail, turn) == P:
-            _copy_weights(mail, ring, turn, step, read(mail, turn), phases[P], descriptors[P], LOAD_SCALES, TILING)
-            step += gl.cdiv(phases[P].inputs, TILING.step)
+    for P in gl.static_range(count(gemms.type)):
+        while await_gemm(mail, turn) == P:
+            _copy_weights(mail, ring, turn, step, read(mail, turn), gemms[P], descriptors[P], LOAD_SCALES, TILING)
+            step += gl.cdiv(gemms[P].inputs, TILING.block_k)
             turn += 1
 
 
@@ -33,16 +33,16 @@ def _copy_weights(
     ring: Ring,
     turn: gl.tensor,
     step: gl.tensor,
-    tile: Tile,
-    phase: Phase,
+    tile: WorkTile,
+    gemm: Gemm,
     descriptors: gl.tuple,
     LOAD_SCALES: gl.constexpr,
     TILING: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = descriptors[0].block_type
     LAYOUT: gl.constexpr = descriptors[0].layout
-    steps = gl.cdiv(phase.inputs, TILING.step)
-    columns = tile.column, tile.column + (0 if phase.recipe.gated else HALF)
+    steps = gl.cdiv(gemm.inputs, TILING.block_k)
+    columns = tile.column, tile.column + (0 if gemm.fusion.gated else HALF_N)
     policy = make_policy(tile.siblings == 1)
     burst = gl.where(tile.rows <= BURST_ROWS, TILING.burst, 1)
     for first in range(0, steps, burst):
@@ -51,47 +51,49 @@ def _copy_weights(
             mbarrier.expect(ring.full.index(await_empty(ring, step + k)), 2 * BOX.nbytes)
         for half in gl.static_range(2):
             for k in range(first, end):
-                stage = (step + k) % TILING.stages
+                stage = (step + k) % TILING.num_stages
                 if TILING.input_major:
-                    corner = (tile.expert, k * BOX.shape[1], columns[half] // HALF * BOX.shape[2], 0)[: len(BOX.shape)]
+                    corner = (tile.expert, k * BOX.shape[1], columns[half] // HALF_N * BOX.shape[2], 0)[
+                        : len(BOX.shape)
+                    ]
                 else:
-                    corner = tile.expert, columns[half] // (HALF // BOX.shape[1]), k * BOX.shape[2]
+                    corner = tile.expert, columns[half] // (HALF_N // BOX.shape[1]), k * BOX.shape[2]
                 target = reinterpret(ring.weights.index(2 * stage + half), BOX.element_ty, BOX.shape, LAYOUT)
                 note_policy(policy)
                 tma_load(descriptors[half], corner, ring.full.index(stage), target)
         for k in range(first, end):
-            stage = (step + k) % TILING.stages
+            stage = (step + k) % TILING.num_stages
             if LOAD_SCALES is not None:
-                LOAD_SCALES(ring.weight_scales.index(stage), phase, tile.expert, columns, k)
+                LOAD_SCALES(ring.weight_scales.index(stage), gemm, tile.expert, columns, k, gl.constexpr(TILING.codec))
             arrive_after_copies(ring.full.index(stage))
             if k == gl.maximum(steps - NOTICE, 0):
                 signal(mail.wanted, turn)
 
 
 @gluon.jit
-def load_tokens(
-    mail: Mailbox, ring: Ring, phases: gl.tuple, scale_strides: gl.tuple, work: Routes, TILING: gl.constexpr
+def produce_tokens(
+    mail: Mailbox, ring: Ring, gemms: gl.tuple, scale_strides: gl.tuple, work: Worklist, TILING: gl.constexpr
 ) -> None:
     """Two warps, which copy 16 bytes a thread, as TMA cannot gather."""
     turn, step = 0, 0
-    for P in gl.static_range(count(phases.type)):
-        while await_phase(mail, turn) == P:
+    for P in gl.static_range(count(gemms.type)):
+        while await_gemm(mail, turn) == P:
             tile = read(mail, turn)
             await_signal(mail.described, turn)
             if P > 0:
-                while load_acquire(work.counters + 1 + tile.expert) < tile.siblings * column_tiles(phases[0]):
+                while load_acquire(work.counters + 1 + tile.expert) < tile.siblings * column_tiles(gemms[0]):
                     pass
-            _copy_rows(mail, ring, turn, step, tile, phases[P], scale_strides[P], TILING)
-            step += gl.cdiv(phases[P].inputs, TILING.step)
+            _copy_rows(mail, ring, turn, step, tile, gemms[P], scale_strides[P], TILING)
+            step += gl.cdiv(gemms[P].inputs, TILING.block_k)
             turn += 1
 
 
 @gluon.jit
 def _source_rows(
-    mail: Mailbox, turn: gl.tensor, tile: Tile, phase: Phase, INDEX: gl.constexpr, LAYOUT: gl.constexpr
+    mail: Mailbox, turn: gl.tensor, tile: WorkTile, gemm: Gemm, INDEX: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tensor:
     """A chunk's input rows. Past the tile's end the last row repeats, which needs no mask and is never stored."""
-    if phase.recipe.gather:
+    if gemm.fusion.gather:
         rows = mail.sources.index((turn & 1) * (mail.sources.shape[0] // 2) + INDEX).load(LAYOUT)
     else:
         rows = tile.first_row + gl.minimum(INDEX * CHUNK + gl.arange(0, CHUNK, LAYOUT), tile.rows - 1)
@@ -104,36 +106,36 @@ def _copy_rows(
     ring: Ring,
     turn: gl.tensor,
     step: gl.tensor,
-    tile: Tile,
-    phase: Phase,
+    tile: WorkTile,
+    gemm: Gemm,
     scale_strides: gl.tuple,
     TILING: gl.constexpr,
 ) -> None:
-    CHUNKS: gl.constexpr = TILING.widths[-1] // CHUNK
-    UNIT: gl.constexpr = 128 // phase.x.dtype.element_ty.primitive_bitwidth  # values in 16 bytes
+    CHUNKS: gl.constexpr = TILING.block_ms[-1] // CHUNK
+    UNIT: gl.constexpr = 128 // gemm.x.dtype.element_ty.primitive_bitwidth  # values in 16 bytes
     COPY: gl.constexpr = gl.BlockedLayout([1, UNIT], [4, 8], [2, 1], [1, 0])
     SCALES: gl.constexpr = gl.BlockedLayout([1], [32], [2], [0])
-    column = gl.arange(0, TILING.step, gl.SliceLayout(0, COPY))[None, :]
+    column = gl.arange(0, TILING.block_k, gl.SliceLayout(0, COPY))[None, :]
     in_line = column // UNIT % 8  # a thread's place in a 128-byte line
     rest = column // (8 * UNIT) * (8 * UNIT) + column % UNIT  # the same for every thread
     starts, scale_starts = (), ()  # starts count 16-byte units, so that one register reaches 32 GiB
     for chunk in gl.static_range(CHUNKS):
-        rows = _source_rows(mail, turn, tile, phase, chunk, gl.SliceLayout(1, COPY))[:, None]
-        starts += (opaque(rows * (phase.x_stride // UNIT) + in_line),)
-        if phase.x_scale is not None:
-            scale_starts += (_source_rows(mail, turn, tile, phase, chunk, SCALES) * scale_strides[0],)
+        rows = _source_rows(mail, turn, tile, gemm, chunk, gl.SliceLayout(1, COPY))[:, None]
+        starts += (opaque(rows * (gemm.x_stride // UNIT) + in_line),)
+        if gemm.x_scale is not None:
+            scale_starts += (_source_rows(mail, turn, tile, gemm, chunk, SCALES) * scale_strides[0],)
 
-    for k in range(gl.cdiv(phase.inputs, TILING.step)):
+    for k in range(gl.cdiv(gemm.inputs, TILING.block_k)):
         stage = await_empty(ring, step + k)
-        inside = column < phase.inputs - k * TILING.step
+        inside = column < gemm.inputs - k * TILING.block_k
         for chunk in gl.static_range(CHUNKS):
             if chunk * CHUNK < tile.rows:
-                for term in gl.static_range(gl.constexpr(phase.recipe.terms_in)):
-                    along = (term * phase.inputs + k * TILING.step) // UNIT
-                    source = phase.x + (starts[chunk] + along).to(gl.int64) * UNIT + rest
+                for term in gl.static_range(gl.constexpr(gemm.fusion.terms_in)):
+                    along = (term * gemm.inputs + k * TILING.block_k) // UNIT
+                    source = gemm.x + (starts[chunk] + along).to(gl.int64) * UNIT + rest
                     source = gl.max_contiguous(gl.multiple_of(source, [16, 16]), [1, UNIT])
                     async_load(tokens_in(ring, stage, chunk * CHUNK, CHUNK, term), source, inside)
-                if phase.x_scale is not None:
-                    scales = phase.x_scale + (scale_starts[chunk] + k * scale_strides[1])
+                if gemm.x_scale is not None:
+                    scales = gemm.x_scale + (scale_starts[chunk] + k * scale_strides[1])
                     async_load(ring.token_scales.index(stage).slice(chunk * CHUNK, CHUNK), scales)
         arrive_after_copies(ring.full.index(stage))

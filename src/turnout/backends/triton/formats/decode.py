@@ -75,27 +75,34 @@ def decode_fp8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_mxfp4(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The two bf16 values of each byte, on a new last axis. `scales` holds bytes as int32, and is broadcast."""
-    factors = _factors(scales)
+def decode_e2m1(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """The two bf16 values of each byte, on a new last axis. `factors` are pairs of equal bf16, and are broadcast."""
     pairs = tl.inline_asm_elementwise(_FP4_TO_BF16, "=r,=r,=r,=r,r,r,r,r,r", [codes, factors], tl.int32, True, 4)
     return _unpair(pairs)
 
 
 @triton.jit
-def decode_packed_mxfp4(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The values of each word of `formats.mxfp4.packed`, on three new axes: its register in two bits, and the half."""
+def decode_packed_e2m1(words: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """The values of each word of a strip, on three new axes: its register in two bits, and the half."""
     even = tl.join(words << 6, words >> 4 & 0x0FFFFFFF | words << 28)
     odd = tl.join(words << 2, words & ~0x00400040 | words >> 8 & 0x00400040)
-    pairs = tl.join(even, odd) & (0x81C081C0 - 2**32)
-    factors = _factors(scales).expand_dims(-1).expand_dims(-1)
+    pairs, factors = tl.join(even, odd) & (0x81C081C0 - 2**32), factors.expand_dims(-1).expand_dims(-1)
     return _unpair(tl.inline_asm_elementwise(_RESCALE_FP4, "=r,r,r", [pairs, factors], tl.int32, True, 1))
 
 
 @triton.jit
-def _factors(scales: tl.tensor) -> tl.tensor:
+def e8m0_factors(scales: tl.tensor) -> tl.tensor:
+    """From bytes held as int32."""
     factors = tl.maximum(scales * 0x00800080, 0x00400040)  # 2^-127 is subnormal
     return tl.where(scales == 255, 0x7FC07FC0, factors)
+
+
+@triton.jit
+def widen_e4m3(codes: tl.tensor) -> tl.tensor:
+    """To fp32, from bytes in any layout."""
+    bits = codes.to(tl.int32)
+    values = ((bits & 127) << 20 | (bits & 128) << 24).to(tl.float32, bitcast=True) * 2.0**120
+    return tl.where(bits & 127 == 127, float("nan"), values)
 
 
 @triton.jit

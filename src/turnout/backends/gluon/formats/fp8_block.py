@@ -1,0 +1,62 @@
+"""FP8 weights, with a scale for each 128 x 128 block or for whole rows."""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ....formats.fp8_block import BLOCK
+from ....weights import Weight
+from ..fragments import alternate, split_words
+from ..operands import Codec, FlatMatrix
+from . import dense
+
+BLOCKS = f"{BLOCK}, or of whole rows"
+
+_TO_FP16 = gl.constexpr("""{ .reg .b16 a, b;
+mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }""")
+# Every e4m3 value is a bf16 too, so truncating is exact. Triton's own conversion takes a slower unit.
+TO_BF16 = gl.constexpr("""{ .reg .b16 a, b, h0, h1, h2, h3; .reg .b32 p, q, f0, f1, f2, f3;
+mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 p, a; cvt.rn.f16x2.e4m3x2 q, b; mov.b32 {h0, h1}, p; mov.b32 {h2, h3}, q;
+cvt.f32.f16 f0, h0; cvt.f32.f16 f1, h1; cvt.f32.f16 f2, h2; cvt.f32.f16 f3, h3;
+prmt.b32 $0, f0, f1, 0x7632; prmt.b32 $1, f2, f3, 0x7632; }""")
+
+
+def codec(weight: Weight, dtype: torch.dtype) -> Codec | None:
+    assert weight.block is not None
+    if weight.block == BLOCK:
+        return Codec(k_width=16, block_scaled=True)
+    return Codec(k_width=16, row_factors=True) if weight.block[1] >= weight.shape[2] else None
+
+
+@gluon.jit
+def load_item(
+    matrix: FlatMatrix,
+    expert: gl.tensor,
+    output: gl.tensor,
+    block: gl.tensor,
+    live: gl.tensor,
+    INPUTS: gl.constexpr,
+    CODEC: gl.constexpr,
+) -> gl.tuple:
+    loaded = dense.load_item(matrix, expert, output, block, live, INPUTS, CODEC)
+    if CODEC.block_scaled:
+        at = (matrix.first + output * matrix.step) // 128 * matrix.scale_row_stride + block * matrix.scale_block_stride
+        loaded += (gl.load(matrix.scale + expert.to(gl.int64) * matrix.scale_expert_stride + at, live, 0.0),)
+    return loaded
+
+
+@gluon.jit
+def decode(
+    words: gl.tensor, scales: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, CODEC: gl.constexpr
+) -> gl.tensor:
+    WIDEN: gl.constexpr = _TO_FP16 if DTYPE.is_fp16() else TO_BF16
+    low, high = gl.inline_asm_elementwise(WIDEN, "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
+    return split_words(alternate(low, high)).to(DTYPE, bitcast=True)
+
+
+@gluon.jit
+def row_factor(
+    matrix: FlatMatrix, expert: gl.tensor, output: gl.tensor, inputs: gl.tensor, CODEC: gl.constexpr
+) -> gl.tensor:
+    at = (matrix.first + output * matrix.step) // matrix.block_rows * matrix.scale_row_stride
+    return gl.load(matrix.scale + expert.to(gl.int64) * matrix.scale_expert_stride + at)

@@ -1,0 +1,183 @@
+"""The tile loop for 4-bit weights in strips, which wgmma reads from the registers that they are decoded in."""
+
+from dataclasses import replace
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from .....formats import FORMATS
+from .....formats.fp8_block import FP8
+from .....weights import Rows
+from .... import Layer, Matmul, Numerics
+from ....common.numerics import outputs_dtype, weights_of
+from ....common.padding import padded
+from ...formats.strips import strip_scales
+from ...fragments import GRANULE, STRIP
+from ...intrinsics import async_load
+from ...operands import Codec
+from ..pipeline.accumulators import SHARE, as_operand, by_token, count_pieces, piece_tokens, zero_sums
+from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.ring import await_full, release_stage
+from . import dense
+
+STRIPS = gl.constexpr(HALF_N // STRIP)
+_PLAIN_WORDS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+_PLAIN_SCALES = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_WORDS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0]))  # a strip for each warp
+
+_NARROW = Tiling(block_ms=(8, 16, 32, 64), block_k=128, num_stages=6)
+_WIDE = Tiling(block_ms=(16, 32, 64, 96, 128), block_k=128, num_stages=4)
+_FP8 = Tiling(block_ms=(32, 64, 96, 128, 160), block_k=128, num_stages=5)
+
+
+def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
+    """FP8 gains nothing while tiles are narrow, as they wait for memory."""
+    may_round = work.precision in FORMATS[weights_of(work)[0].format].FP8_PRECISIONS
+    if may_round and isinstance(work, Layer) and not narrow:
+        return Numerics(FP8, FP8, outputs_dtype(work, torch.bfloat16), "row")
+    return dense.numerics(work, narrow)
+
+
+def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+    if x == FP8:
+        return _FP8
+    if codec.lines <= 4:
+        return _NARROW if narrow else _WIDE
+    return replace(_NARROW, num_stages=5) if narrow else replace(_WIDE, run=32)  # the scales need the room
+
+
+def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
+    data, (experts, _, inputs) = rows.weight.data, rows.weight.shape
+    shape, box = [experts, outputs // STRIP.value, 2 * inputs], [1, STRIPS.value, 2 * tiling.block_k]
+    first, strides = data[:, rows.first // STRIP.value :], [data.stride(0), data.stride(1), 1]
+    return TensorDescriptor(first, shape, strides, box, gl.NVMMASharedLayout(0, 32, rank=3))
+
+
+@gluon.jit
+def allocate(DTYPE: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
+    ROWS: gl.constexpr = 8 * TILING.block_k // GRANULE
+    words = gl.allocate_shared_memory(gl.int32, [2 * TILING.num_stages, STRIPS, ROWS, 16], _PLAIN_WORDS)
+    return words, gl.allocate_shared_memory(
+        gl.int32, [TILING.num_stages, 2 * STRIPS, 8 * padded(TILING.codec.lines)], _PLAIN_SCALES
+    )
+
+
+@gluon.jit
+def load_scales(
+    target: gl.shared_memory_descriptor,
+    gemm: Gemm,
+    expert: gl.tensor,
+    columns: gl.tuple,
+    k: gl.tensor,
+    CODEC: gl.constexpr,
+) -> None:
+    WORDS: gl.constexpr = target.shape[1]
+    COPY: gl.constexpr = gl.BlockedLayout([1, 4], [128 // WORDS, WORDS // 4], [1, 1], [1, 0])
+    strip = gl.arange(0, STRIPS, gl.SliceLayout(1, COPY))[:, None]
+    word = gl.arange(0, WORDS, gl.SliceLayout(0, COPY))[None, :]
+    for i in gl.static_range(2):
+        column = columns[i] + strip * STRIP
+        row = strip_scales(gemm.high if i else gemm.low, expert, column)
+        inside = (column < gemm.outputs) & (word < 8 * CODEC.lines)
+        async_load(
+            target.slice(i * STRIPS, STRIPS), row.to(gl.pointer_type(gl.int32)) + (k * (8 * CODEC.lines) + word), inside
+        )
+
+
+@gluon.jit
+def multiply(
+    ring: Ring,
+    step: gl.tensor,
+    steps: gl.tensor,
+    TERMS: gl.constexpr,
+    GROUP: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    TILING: gl.constexpr,
+    DECODE: gl.constexpr,
+) -> gl.tuple:
+    if BLOCK_M == 8:
+        sums = _multiply_by_warps(ring, step, steps, GROUP, BLOCK_M, DECODE, gl.constexpr(TILING.codec))
+    else:
+        sums = _multiply_by_warpgroup(ring, step, steps, GROUP, BLOCK_M, DECODE, gl.constexpr(TILING.codec))
+    return by_token(sums, TILING.run)
+
+
+@gluon.jit
+def _decode_share(
+    ring: Ring,
+    stage: gl.tensor,
+    WHICH: gl.constexpr,
+    GROUP: gl.constexpr,
+    INDEX: gl.constexpr,
+    DECODE: gl.constexpr,
+    CODEC: gl.constexpr,
+) -> gl.tensor:
+    """One granule of the warpgroup's rows of a half."""
+    words = ring.weights.index(2 * stage + WHICH).slice(GROUP * 4, 4).slice(8 * INDEX, 8, 1)
+    lines, scales = ring.weight_scales.index(stage).slice(WHICH * STRIPS + GROUP * 4, 4), ()
+    for line in gl.static_range(gl.constexpr(CODEC.lines)):  # the compiler drops those that this granule has no use for
+        scales += (lines.slice(8 * line, 8, 1).load(gl.SliceLayout(2, _WORDS))[:, :, None],)
+    return DECODE(words.load(_WORDS), scales, INDEX, ring.tokens[0].dtype, CODEC).reshape(SHARE, GRANULE)
+
+
+@gluon.jit
+def _multiply_by_warps(
+    ring: Ring,
+    step: gl.tensor,
+    steps: gl.tensor,
+    GROUP: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    DECODE: gl.constexpr,
+    CODEC: gl.constexpr,
+) -> gl.tuple:
+    """For 8 tokens the older mma is faster, as the decoding never waits for it."""
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
+    low = gl.zeros([SHARE, BLOCK_M], gl.float32, LAYOUT)
+    high = gl.zeros_like(low)
+    for k in range(steps):
+        stage = await_full(ring, step + k)
+        for granule in gl.static_range(ring.weights.shape[2] // 8):
+            tokens = piece_tokens(ring, stage, BLOCK_M, 0, 0).slice(granule * GRANULE, GRANULE, 1)
+            tokens = tokens.permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
+            low = mma_v2(as_operand(_decode_share(ring, stage, 0, GROUP, granule, DECODE, CODEC), LAYOUT), tokens, low)
+            high = mma_v2(
+                as_operand(_decode_share(ring, stage, 1, GROUP, granule, DECODE, CODEC), LAYOUT), tokens, high
+            )
+        release_stage(ring, step + k, True)
+    return low, high
+
+
+@gluon.jit
+def _multiply_by_warpgroup(
+    ring: Ring,
+    step: gl.tensor,
+    steps: gl.tensor,
+    GROUP: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    DECODE: gl.constexpr,
+    CODEC: gl.constexpr,
+) -> gl.tuple:
+    """Each decode overlaps the products before it. None is in flight between steps, or ptxas serialises them all."""
+    PIECES: gl.constexpr = count_pieces(BLOCK_M)
+    GRANULES: gl.constexpr = ring.weights.shape[2] // 8
+    BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
+    sums = zero_sums(BLOCK_M, BITS) + zero_sums(BLOCK_M, BITS)
+    for k in range(steps):
+        stage = await_full(ring, step + k)
+        issued, fragments = sums, ()
+        for granule in gl.static_range(GRANULES):
+            before, issued = issued, ()
+            for half in gl.static_range(2):
+                weights = _decode_share(ring, stage, half, GROUP, granule, DECODE, CODEC)
+                for i in gl.static_range(PIECES):
+                    operand, total = as_operand(weights, gl.constexpr(sums[i].type.layout)), before[half * PIECES + i]
+                    tokens = piece_tokens(ring, stage, BLOCK_M, i, 0).slice(granule * GRANULE, GRANULE, 1)
+                    issued += (warpgroup_mma(operand, tokens.permute((1, 0)), total, is_async=True),)
+                    if BITS == 16:  # Triton cannot name 8-bit values in a wait
+                        fragments += (operand,)
+        sums = warpgroup_mma_wait(0, deps=issued + fragments)[: 2 * PIECES]
+        release_stage(ring, step + k, True)
+    return sums

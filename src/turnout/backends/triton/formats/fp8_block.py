@@ -1,0 +1,88 @@
+"""FP8 weights. A step lies within one block of inputs, and its product is scaled."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ....formats.fp8_block import FP8
+from ....weights import Weight
+from ... import Layer, Matmul, Numerics
+from ...common.numerics import outputs_dtype, weights_of, wide_dtype
+from . import four_bit, matrix
+from .decode import decode_fp8
+from .matrix import Matrix, dot, in_order, load_groups, load_rows
+
+storage_of, input_order = matrix.storage_of, in_order
+_INTERPRETED_CAPABILITY = 89
+
+
+def decline(weight: Weight, x: torch.dtype) -> str | None:
+    if not divides_blocks(weight, 16):
+        return f"it needs FP8 blocks of a multiple of 16 inputs, and these have {weight.block and weight.block[1]}"
+    return four_bit.decline(weight, x)
+
+
+def divides_blocks(weight: Weight, step: int) -> bool:
+    return matrix.storage_of(weight).block_inputs % step == 0
+
+
+def numerics(work: Layer | Matmul) -> Numerics:
+    """The tensor cores' sums of FP8 are too coarse for "high"."""
+    has_fp8 = (work.gpu.capability if work.gpu else _INTERPRETED_CAPABILITY) >= 89
+    is_native = has_fp8 and work.precision != "high" and all(divides_blocks(each, 32) for each in weights_of(work))
+    x, intermediate = (FP8, FP8) if is_native else (work.x.dtype, torch.float16)
+    return Numerics(x, intermediate, outputs_dtype(work, wide_dtype(work)), "block")
+
+
+def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
+    return "fp8" if native_fp8 else "decoded fp8"
+
+
+@triton.jit
+def accumulate(
+    total: tl.tensor,
+    tokens: tl.tensor,
+    factor: tl.tensor | None,
+    weight: Matrix,
+    expert: tl.tensor,
+    output: tl.tensor,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    STORAGE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    codes = load_rows(weight, expert, output, start, inputs, TILE.block_k)
+    row = ((weight.first + output) // STORAGE.block_outputs).to(tl.int64)
+    column, strides = tl.cast(start // STORAGE.block_inputs, tl.int64), weight.scale_strides
+    scale = tl.load(weight.scale + expert * strides[0] + row * strides[1] + column * strides[2])[:, None]
+    return total + dot(codes, tokens, None) * (scale if factor is None else scale * factor)
+
+
+@triton.jit
+def load(
+    weight: Matrix,
+    expert: tl.tensor,
+    output: tl.tensor,
+    least: tl.tensor | None,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    STORAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    ROWS: tl.constexpr = output.shape[0]
+    RUN: tl.constexpr = min(
+        WIDTH, STORAGE.block_inputs & -STORAGE.block_inputs
+    )  # inputs that are sure to share a scale
+    codes = load_rows(weight, expert, output, start, inputs, WIDTH)
+    if codes.dtype == tl.uint8:
+        codes = decode_fp8(codes, tl.float16)
+    column, strides = start + tl.arange(0, WIDTH // RUN) * RUN, weight.scale_strides
+    if RUN == WIDTH and tl.constexpr(STORAGE.block_outputs) % ROWS == 0:  # the tile lies in one block
+        row = tl.cast(least // STORAGE.block_outputs, tl.int64)
+        block = (start // STORAGE.block_inputs).to(tl.int64)
+        scales = tl.load(weight.scale + expert * strides[0] + row * strides[1] + block * strides[2])
+    else:
+        row, block = output // STORAGE.block_outputs, column // STORAGE.block_inputs
+        scales = load_groups(weight.scale, strides, expert, row, block, column < inputs)
+        scales = scales[:, :, None].broadcast_to(ROWS, WIDTH // RUN, RUN).reshape(ROWS, WIDTH)
+    return codes.to(tl.float32) * scales
