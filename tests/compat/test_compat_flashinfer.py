@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -167,9 +168,11 @@ def test_a_bad_tensor_is_named(name, spoil):
         ("routing_replay_out", torch.zeros(TOKENS, 8, dtype=torch.int8)),
         ("gemm1_bias", torch.zeros(32, 128)),
         ("gemm2_bias", torch.zeros(32, HIDDEN, dtype=torch.int32)),
-        ("gemm1_alpha", 1.702),
-        ("gemm1_beta", 0.5),
-        ("gemm1_clamp_limit", torch.arange(1.0, 33.0)),
+        ("gemm1_alpha", -1.702),
+        ("gemm1_alpha", "1.702"),
+        ("gemm1_beta", torch.tensor([0.0] * 31 + [torch.nan])),
+        ("gemm1_clamp_limit", torch.arange(32.0)),
+        ("gemm1_clamp_limit", torch.arange(1.0, 257.0)),
         ("gemm1_clamp_limit", torch.ones(32, device="meta")),
     ],
 )
@@ -240,13 +243,66 @@ def test_biases_of_the_experts(device):
     assert_rows(trtllm(tensors, precision="high"), answer(tensors, OFFSET, FACTOR))
 
 
-@pytest.mark.parametrize(("alpha", "beta", "limit"), [(None, None, 3.0), (1.702, 1.0, 3.0), (None, 1.0, None)])
-def test_gated_activations(alpha, beta, limit):
-    def activation(gate, up):
-        if limit:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return gate * torch.sigmoid((alpha or 1) * gate) * (up + (beta or 0))
+def clamped_swiglu(gemm1_alpha=1.0, gemm1_beta=0.0, gemm1_clamp_limit=torch.inf):
+    def activation(gate, up, expert):
+        alpha, beta, limit = (
+            float(torch.as_tensor(each).expand(32)[expert]) for each in (gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+        )
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return gate * torch.sigmoid(alpha * gate) * (up + beta)
 
-    tensors, given = problem(), {"gemm1_alpha": alpha, "gemm1_beta": beta, "gemm1_clamp_limit": limit}
-    got = trtllm(tensors, precision="high", **{name: v and torch.full((32,), v) for name, v in given.items()})
-    assert_rows(got, answer(tensors, OFFSET, FACTOR, activation=activation))
+    return activation
+
+
+@pytest.mark.parametrize("form", [float, np.float32, lambda value: torch.full((32,), value)])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"gemm1_clamp_limit": 3.0},
+        {"gemm1_alpha": 1.702, "gemm1_beta": 1.0, "gemm1_clamp_limit": 3.0},
+        {"gemm1_beta": 1.0},
+        {"gemm1_alpha": 0.25},
+        {"gemm1_beta": -0.5, "gemm1_clamp_limit": 3.0},
+    ],
+)
+def test_one_gated_activation_for_all_experts(given, form):
+    tensors = problem()
+    got = trtllm(tensors, precision="high", **{name: form(value) for name, value in given.items()})
+    assert_rows(got, answer(tensors, OFFSET, FACTOR, activation=clamped_swiglu(**given)))
+
+
+def values_for_each_expert(device):
+    spans = {"gemm1_alpha": (0.1, 2), "gemm1_beta": (4, -4), "gemm1_clamp_limit": (9, 1)}
+    return {name: torch.linspace(*span, 32, device=device) for name, span in spans.items()}
+
+
+@pytest.mark.parametrize("tokens", [3, pytest.param(2048, marks=pytest.mark.gpu)])
+def test_a_gated_activation_for_each_expert(backend, device, tokens, monkeypatch):
+    monkeypatch.setattr(layer, "moe", partial(layer.moe, backend=backend))
+    tensors, given = problem(device, tokens), values_for_each_expert(device)
+    tensors["routing_bias"][OFFSET : OFFSET + 32] += 0.3  # most routes are local
+    expected = answer(tensors, OFFSET, FACTOR, activation=clamped_swiglu(**given))
+    assert_rows(trtllm(tensors, precision="high", **given), expected)
+
+
+@pytest.mark.parametrize("name", ["gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"])
+def test_the_other_two_keep_their_defaults(device, name):
+    tensors, given = problem(device), {name: values_for_each_expert(device)[name]}
+    expected = answer(tensors, OFFSET, FACTOR, activation=clamped_swiglu(**given))
+    assert_rows(trtllm(tensors, precision="high", **given), expected)
+
+
+@pytest.mark.gpu
+def test_values_on_a_gpu_are_read_there_with_no_wait():
+    tensors, given = problem("cuda"), values_for_each_expert("cuda") | {"gemm1_beta": 0.5}
+    on_cpu = trtllm(tensors, precision="high", **values_for_each_expert("cpu") | {"gemm1_beta": 0.5})
+    assert_rows(on_cpu, answer(tensors, OFFSET, FACTOR, activation=clamped_swiglu(**given)))
+    options = {"precision": "high", "routing_replay_out": torch.empty(TOKENS, 8, dtype=torch.int16, device="cuda")}
+    trtllm(tensors, **given, **options)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # a wait would fail the capture
+        got = trtllm(tensors, **given, **options)
+    given["gemm1_clamp_limit"].mul_(2), given["gemm1_alpha"].add_(0.5)
+    graph.replay()
+    assert_rows(got, answer(tensors, OFFSET, FACTOR, activation=clamped_swiglu(**given)))

@@ -40,7 +40,7 @@ def deepseek_routing(tensors, top_k=8, groups=8, kept=4):
     return chosen / (chosen.sum(1, keepdim=True) + 1e-20), ids
 
 
-def swiglu(gate, up):
+def swiglu(gate, up, expert):
     return torch.nn.functional.silu(gate) * up
 
 
@@ -59,7 +59,7 @@ def answer(tensors, offset, factor, routing=None, activation=swiglu):
         token, slot = (ids == offset + expert).nonzero(as_tuple=True)
         if len(token):
             up, gate = (x[token] @ matrix("gemm1_weights", expert).T + bias("gemm1_bias", expert)).chunk(2, 1)
-            y = activation(gate, up) @ matrix("gemm2_weights", expert).T + bias("gemm2_bias", expert)
+            y = activation(gate, up, expert) @ matrix("gemm2_weights", expert).T + bias("gemm2_bias", expert)
             out[token] += y * (factor * weights[token, slot, None])
     return out
 

@@ -2,14 +2,12 @@
 
 import torch
 
-from ...activations import Activation
 from ...errors import bad_value, check_choice
 from .layer import Operands, Scalar, apply, check_operands
-from .options import DEEPSEEK_V3, PerExpert, activation_of, router_of
+from .options import DEEPSEEK_V3, PerExpert, Swiglu, router_of
 
 __all__ = ["run", "trtllm_fp8_block_scale_moe"]
 
-_SILU = Activation("silu")
 _ROUTER = router_of(DEEPSEEK_V3, top_k=8, n_group=8, topk_group=4)
 
 
@@ -44,7 +42,7 @@ def run(
             gemm2_weights_scale,
         )
     )
-    return apply(operands, _ROUTER, _SILU, local_expert_offset, routed_scaling_factor, output, precision)
+    return apply(operands, _ROUTER, Swiglu(), local_expert_offset, routed_scaling_factor, output, precision)
 
 
 def trtllm_fp8_block_scale_moe(
@@ -102,7 +100,7 @@ def trtllm_fp8_block_scale_moe(
     check_choice("activation_type", activation_type, (3,))
     check_choice("norm_topk_prob", norm_topk_prob, (True,))
     router = router_of(routing_method_type, top_k=top_k, n_group=n_group, topk_group=topk_group)
-    activation = activation_of(gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    swiglu = Swiglu(gemm1_clamp_limit, gemm1_alpha, gemm1_beta)
     operands = check_operands(
         Operands(
             routing_logits,
@@ -129,4 +127,4 @@ def trtllm_fp8_block_scale_moe(
     factor = 1.0 if routed_scaling_factor is None else routed_scaling_factor
     if routing_method_type != DEEPSEEK_V3:
         operands, factor = operands._replace(routing_bias=None), 1.0
-    return apply(operands, router, activation, local_expert_offset, factor, output, precision, routing_replay_out)
+    return apply(operands, router, swiglu, local_expert_offset, factor, output, precision, routing_replay_out)

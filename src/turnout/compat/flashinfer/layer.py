@@ -8,17 +8,16 @@ from typing import NamedTuple
 
 import torch
 
-from ...activations import Activation
 from ...errors import bad_type, bad_value, check_int, check_tensor
 from ...formats.fp8_block import BLOCK, FP8
 from ...functional import moe, route
 from ...routing import Router
 from ...weights import Experts, Placement, Weight
+from .options import FLOATS, Swiglu, activation_of
 
 Scalar = float | torch.Tensor
 _CODES = (FP8, torch.uint8, torch.int8)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_SCALES = (*_FLOATS, torch.float8_e8m0fnu)
+_SCALES = (*FLOATS, torch.float8_e8m0fnu)
 
 
 class Operands(NamedTuple):
@@ -45,7 +44,7 @@ def check_operands(given: Operands) -> Operands:
     check_tensor("hidden_states_scale", x_scale, (hidden_blocks, tokens), _SCALES)
     check_tensor("gemm1_weights_scale", s1, (local, _blocks(2 * intermediate), hidden_blocks), _SCALES)
     check_tensor("gemm2_weights_scale", s2, (local, hidden_blocks, _blocks(intermediate)), _SCALES)
-    check_tensor("routing_logits", logits, (tokens, "experts"), _FLOATS)
+    check_tensor("routing_logits", logits, (tokens, "experts"), FLOATS)
     if isinstance(bias, torch.Tensor) and bias.ndim > 1:
         bias = bias.flatten()
     bias = _bias("routing_bias", bias, logits.shape[1:])
@@ -57,7 +56,7 @@ def check_operands(given: Operands) -> Operands:
 def apply(
     operands: Operands,
     router: Router,
-    activation: Activation,
+    swiglu: Swiglu,
     offset: Scalar,
     factor: Scalar,
     output: torch.Tensor | None,
@@ -80,10 +79,12 @@ def apply(
         expert_scale = factor.to(device, torch.float32).expand(total)
     else:
         router = _scaled(router, float(factor))
+    activation, table = activation_of(swiglu, len(w2), device)
     experts = Experts(
         Weight(w1, "fp8_block", scale=s1, bias=b1),
         Weight(w2, "fp8_block", scale=s2, bias=b2),
         activation=activation,
+        activation_table=table,
         layout="up_gate",
         placement=_placement(_scalar("local_expert_offset", offset, Integral), w2.shape[0], total, device),
     )
@@ -114,7 +115,7 @@ def apply(
 def _bias(name: str, bias: torch.Tensor | None, shape: torch.Size) -> torch.Tensor | None:
     if bias is None:
         return None
-    check_tensor(name, bias, shape, _FLOATS)
+    check_tensor(name, bias, shape, FLOATS)
     return _narrow(bias)
 
 
