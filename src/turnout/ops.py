@@ -16,7 +16,6 @@ from .activations import Activation
 from .device import gpu_of
 from .dispatch import execute
 from .dispatch.calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer, result_dtype
-from .dispatch.stale import check_still_valid
 from .errors import plain
 from .routing import Gating, Router, Routing
 from .schedule import Plan
@@ -152,10 +151,7 @@ def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[A
     def on_leaves(
         tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str
     ) -> list[torch.Tensor]:
-        call = _unflatten(tensors, ints, floats, nesting)
-        if isinstance(call, LayerCall | MatmulCall):
-            check_still_valid(call.experts if isinstance(call, LayerCall) else call.weight)
-        return _run_on(tensors[0], run, call)
+        return _run_on(tensors[0], run, _unflatten(tensors, ints, floats, nesting))
 
     op = torch.library.custom_op(f"{_NAMESPACE}::{name}", on_leaves, mutates_args=())
     op.register_fake(lambda *leaves: fake(_unflatten(*leaves)))

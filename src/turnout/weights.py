@@ -72,8 +72,8 @@ class Weight:
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
         format = FORMATS[self.format]
-        for name in ("scale", "zero_point", "global_scale"):
-            if name not in format.SUFFIXES and getattr(self, name) is not None:
+        for name, tensor in ("scale", self.scale), ("zero_point", self.zero_point), ("global_scale", self.global_scale):
+            if tensor is not None and name not in format.SUFFIXES:
                 raise bad_value(name, f"None for {self.format} weights", "a tensor")
         data, scale, _, global_scale, block = format.wrap(self.parts)
         object.__setattr__(self, "data", data)

@@ -11,7 +11,6 @@ from ..schedule import Plan
 from ..strides import last_offset
 from ..weights import Experts, Weight, check_placement, has_lora
 from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_shape
-from .stale import check_still_valid
 
 INPUTS = (*FLOATS, FP8)
 IDS = (torch.int32, torch.int64, torch.uint32)
@@ -24,7 +23,6 @@ MAX_VALUES = 2**37  # of a row for each route: grids, tiles and blocks of 128 va
 def check_layer(call: LayerCall) -> None:
     experts, routing = call.experts, call.routing
     check_type("experts", experts, Experts)
-    check_still_valid(experts)
     _, hidden, intermediate = experts.down.shape
     device = _check_input(call, experts.down, hidden)
     tokens = call.x.shape[0]
@@ -55,7 +53,6 @@ def check_layer(call: LayerCall) -> None:
 
 
 def check_matmul(call: MatmulCall) -> None:
-    check_still_valid(call.weight)
     experts, outputs, width = call.weight.shape
     if experts > MAX_EXPERTS:
         raise bad_value("weight", f"at most {MAX_EXPERTS} experts", experts)

@@ -114,10 +114,7 @@ def _choose_and_multiply(work: Matmul, wanted: str | None) -> None:
 
 
 def _start(run: Callable[[Any, str | None], None], work: Layer | Matmul, wanted: str | None) -> None:
-    if work.gpu is None or wanted == "torch":
-        run(work, wanted)
-    else:
-        backend("triton").replay(run, work, wanted)
+    backend("torch" if work.gpu is None or wanted == "torch" else "triton").replay(run, work, wanted)
 
 
 def scratch_bytes(call: LayerCall, routed: Layer) -> int:

@@ -13,6 +13,7 @@ from ..dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, i
 from ..errors import bad_value
 from ..routing import Gating, Routing
 from ..schedule import Plan
+from ..stale import check_records
 from ..strides import last_offset
 from ..weights import as_weight, in_stored_order
 
@@ -42,6 +43,7 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     if autocast.is_on() and isinstance(call, LayerCall | MatmulCall):
         call = autocast.layer(call) if isinstance(call, LayerCall) else autocast.matmul(call)
     check(call)
+    check_records(call)
     if not inputs(call)[0].is_meta and isinstance(call, LayerCall | MatmulCall):
         checks.check_overlap(call)
     if isinstance(call, MatmulCall):

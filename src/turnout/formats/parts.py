@@ -48,10 +48,14 @@ def check_block(block: object, shape: Shape, default: Block) -> Block:
     """None for a side stands for the whole of that axis."""
     if block is None:
         return default
-    is_pair = isinstance(block, tuple | list) and len(block) == 2
-    if not is_pair or not all(side is None or (isinstance(side, int) and side > 0) for side in block):  # type: ignore
-        raise bad_value("block", "two positive ints, or None for a whole axis", repr(block))
-    return block[0] or shape[OUTPUTS], block[1] or shape[INPUTS]  # type: ignore[index]
+    if isinstance(block, tuple | list) and len(block) == 2:
+        height, width = (
+            shape[OUTPUTS] if block[0] is None else block[0],
+            shape[INPUTS] if block[1] is None else block[1],
+        )
+        if isinstance(height, int) and isinstance(width, int) and height > 0 and width > 0:
+            return height, width
+    raise bad_value("block", "two positive ints, or None for a whole axis", repr(block))
 
 
 def check_no_block(block: object, format: str) -> None:

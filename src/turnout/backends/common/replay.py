@@ -15,6 +15,7 @@ from triton.runtime import driver
 
 from ...device import Gpu
 from ...errors import plain
+from ...stale import check_records
 from ...strides import last_offset
 from .launch import Launch, is_recording, record
 
@@ -46,7 +47,10 @@ def replay(function: Callable[..., Result], /, *args: Any) -> Result:
     _flatten(args, key, tensors)
     device = tensors[0].device
     if device.type != "cuda" or is_recording():
+        check_records(args)
         return function(*args)
+    if len({tensor.get_device() for tensor in tensors}) > 1:  # stand-ins are all on one
+        check_records(args)
     addresses = [tensor.data_ptr() for tensor in tensors]
     if min(addresses) < _LOW_ADDRESS:
         _check_memory(tensors)
@@ -117,8 +121,10 @@ def _write(function: Callable[..., Any], device: int, key: tuple[Any, ...], misa
         known.append(torch.empty(extent, dtype=dtype, device="meta").as_strided(size, strides, offset))
         return known[-1]
 
+    args = tuple(_unflatten(iter(key), stand_in))
+    check_records(args)
     with record() as launches:
-        returned = function(*_unflatten(iter(key), stand_in))
+        returned = function(*args)
     result_key: list[Any] = []
     results: list[torch.Tensor] = []
     _flatten([returned], result_key, results)

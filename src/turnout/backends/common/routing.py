@@ -102,7 +102,7 @@ def _score(logits: tl.tensor, row: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor
     if ROUTER.score == "softmax":
         return softmax(logits, row)
     else:
-        return score_and_growth(logits, 0.0, ROUTER.score)[0]
+        return score_and_growth(logits, 0.0, tl.constexpr(ROUTER.score))[0]
 
 
 @triton.jit

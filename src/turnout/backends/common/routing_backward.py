@@ -37,7 +37,7 @@ def route_backward(
     row = row.to(tl.float32)
 
     counted = chosen if ROUTER.renormalize else expert < E
-    score, growth = score_and_growth(row, tl.max(tl.where(counted, row, -float("inf"))), ROUTER.score)
+    score, growth = score_and_growth(row, tl.max(tl.where(counted, row, -float("inf"))), tl.constexpr(ROUTER.score))
 
     share = None  # of each expert in the sum that the scores are divided by
     if ROUTER.renormalize:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...stale import check_records
 from .. import Layer, Matmul
 from .layer import forward, scratch_bytes
 from .matmul import grouped_mm
@@ -16,4 +17,5 @@ def decline(work: Layer | Matmul) -> str | None:
 
 def replay(function: Callable[..., Any], /, *args: Any) -> Any:
     """There are no launches to make a script of."""
+    check_records(args)
     return function(*args)
