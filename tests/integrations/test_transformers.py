@@ -181,7 +181,7 @@ def test_other_scales_of_the_fp8_class(block, fp4, stored_as):
         data.copy_(torch.randint(-128, 128, data.shape) if fp4 else torch.randn(data.shape))
         scale = SCALES[stored_as](torch.randint(-5, -2, shape).exp2())
         setattr(module, f"{name}_scale_inv", torch.nn.Parameter(scale, False))
-        weights.append(Fp8Dequantize(None).convert({"weight$": data, "weight_scale_inv": scale})["weight"].float())
+        weights.append(Fp8Dequantize(None)._dequantize_one(data, scale, torch.float32))
     x, ids, route_weights = routed_input()
     experts = turnout.Experts(*weights, activation=turnout.Activation(limit=1.5))
     expected = reference.apply_experts(x, turnout.Routing(ids, route_weights), experts)

@@ -2,6 +2,8 @@
 
 import copy
 import json
+from itertools import product
+from types import SimpleNamespace
 
 import accelerate
 import peft
@@ -14,6 +16,7 @@ from transformers.quantizers.auto import get_hf_quantizer
 import turnout
 from support.compressed import group, save_compressed
 from support.hooked_models import LAST_LAYER_ON_DISK, on_our_kernels
+from support.hooked_models import build as build_hooked
 from support.producers import FILES, unpack
 from support.tiny_models import HIDDEN, VOCABULARY, build, edit_json
 from turnout import reference, testing
@@ -58,7 +61,7 @@ def assert_is_the_dequantised_model(model, source, values):
     assert ours.keys() == theirs.keys()
     assert [key for key in ours if not torch.equal(ours[key].to(dtype), theirs[key].to(dtype))] == []
     dense = stock_model(source, ours)
-    logits = (each(TOKENS, use_cache=False).logits.flatten(0, 1) for each in (model, dense))
+    logits = (each(TOKENS, use_cache=False)[0].flatten(0, 1) for each in (model, dense))
     testing.assert_rows_close(*logits, limit=1e-4)
     return dense
 
@@ -183,36 +186,65 @@ def test_a_config_within_the_text_config(tmp_path):
     assert_is_the_dequantised_model(model, source, values)
 
 
-@pytest.mark.parametrize("stacked", [False, True])
-def test_granite_with_its_stacks_split_or_whole(int4_copy, stacked):
-    """Its own checkpoint has stacks, which compressed-tensors takes apart. Layer 0 is left unquantised."""
-    source, folder = build("granitemoe"), int4_copy
-    donor = build("qwen3_moe")
-    values = save_compressed(donor, folder, [group("W4A16", r"re:.*1\.mlp\.experts", group_size=32)])
-    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
-    quantization["config_groups"]["group_0"]["targets"] = ["Linear"]
-    experts = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items() if ".experts." in key}
-    tensors = {key: each for key, each in source.state_dict().items() if ".experts." not in key}
-    tensors |= {key.replace(".mlp.", ".block_sparse_moe."): each for key, each in experts.items()}
-    block = "model.layers.1.block_sparse_moe"
-    for part in ("weight_packed", "weight_scale") if stacked else ():
-        gate, up, down = (
-            torch.stack([tensors.pop(f"{block}.experts.{expert}.{name}_proj.{part}") for expert in range(4)])
-            for name in ("gate", "up", "down")
-        )
-        tensors |= {f"{block}.input_linear.{part}": torch.cat((gate, up), 1), f"{block}.output_linear.{part}": down}
-    source.save_pretrained(folder)
-    save_file({key: each for key, each in tensors.items() if "shape" not in key}, folder / "model.safetensors")
-    edit_json(folder / "config.json", lambda fields: fields.update(quantization_config=quantization))
+def save_split(model, folder, groups, ignore=()):
+    """As llm-compressor saves a model whose own checkpoint has stacks: with a linear layer for each projection."""
+    state, tensors, places = copy.deepcopy(model.state_dict()), {}, {}
+    for key, tensor in state.items():
+        path, _, name = key.rpartition(".")
+        if not path.endswith(".experts"):
+            tensors[key] = tensor
+            continue
+        linears = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
+        for expert, matrix in enumerate(tensor):
+            for linear, rows in zip(linears, matrix.chunk(len(linears)), strict=True):
+                places[f"{path}.{expert}.{linear}.weight"] = rows
 
-    model, stacks = load(folder), stock_model(donor, values).state_dict()
-    assert list(kept_experts(model)) == [f"{block}.experts"]
-    stacks = {
-        key.replace(".mlp.", ".block_sparse_moe."): each.bfloat16()
-        for key, each in stacks.items()
-        if ".experts." in key
-    }
-    assert_is_the_dequantised_model(model, source, source.state_dict() | stacks)
+    def save(folder):
+        model.config.save_pretrained(folder)
+        save_file({key: each.clone() for key, each in (tensors | places).items()}, folder / "model.safetensors")
+
+    values = save_compressed(SimpleNamespace(save_pretrained=save), folder, groups, ignore)
+    for key, rows in places.items():
+        rows.copy_(values[key])
+    return state
+
+
+@pytest.mark.parametrize("name", ["GraniteMoeExperts", "Gemma4TextExperts", "Qwen3OmniMoeThinkerTextExperts"])
+def test_stacks_that_the_quantiser_split(tmp_path, name):
+    """Layer 0 is split too, but left unquantised."""
+    source = build_hooked(name, torch.bfloat16)
+    values = save_split(source, tmp_path, [group("W4A16", r"re:.*layers\.1\..*experts", group_size=32)])
+    model = type(source).from_pretrained(tmp_path, experts_implementation="turnout", dtype=torch.float32)
+    assert len(kept_experts(model)) == 1
+    assert_is_the_dequantised_model(model, source, values)
+
+
+def test_granite_with_its_stacks_whole(tmp_path):
+    def stack(tensors):
+        for block, part in product((f"model.layers.{n}.block_sparse_moe" for n in (0, 1)), ("weight", "weight_scale")):
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{block}.experts.{expert}.{name}_proj.{part}") for expert in range(4)])
+                for name in ("gate", "up", "down")
+            )
+            tensors |= {f"{block}.input_linear.{part}": torch.cat((gate, up), 1), f"{block}.output_linear.{part}": down}
+
+    source = build("granitemoe")
+    values = save_split(source, tmp_path, [group("FP8_DYNAMIC", "Linear")], ["re:.*(attn|router|head)"])
+    edit_tensors(tmp_path, stack)
+    model = load(tmp_path)
+    assert len(kept_experts(model)) == 2
+    assert_is_the_dequantised_model(model, source, values)
+
+
+def test_compiles_as_one_graph(int4):
+    torch.compiler.reset()
+    block, x = load(int4[0]).model.layers[1].mlp, testing.random_rows(9, HIDDEN, dtype=torch.float32)[None]
+    assert torch.equal(torch.compile(block, fullgraph=True, backend="eager")(x), block(x))
+
+
+def test_loads_again_with_the_config_of_a_loaded_model(int4):
+    model = load(int4[0], device_map="auto", max_memory={"cpu": "1GiB"})
+    assert torch.equal(load(int4[0], config=model.config)(TOKENS).logits, model(TOKENS).logits)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

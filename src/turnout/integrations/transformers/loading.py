@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
@@ -89,6 +90,8 @@ def watch_loading() -> None:
 def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> ExpertsQuantizer | None:
     """`passed` is the argument `quantization_config`. With a quantizer of ours, the config is changed to suit."""
     text = config.get_text_config(decoder=True)
+    if isinstance(translated := getattr(config, "quantization_config", None), TranslatedConfig):
+        config.quantization_config = translated.original  # it is the config of a model that we loaded
     stored = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
     if hasattr(config, QUANTIZED) or TranslatedConfig.was_saved_as(stored):
         raise NotImplementedError(
@@ -100,7 +103,7 @@ def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> 
     if _fields(stored or passed).get("quant_method") == "mxfp4":
         quantizer = _mxfp4_quantizer(stored, passed)
     else:
-        quantizer = _producer_quantizer(request, config, _fields(stored), passed)
+        quantizer = _producer_quantizer(request, config, stored, passed)
     if quantizer is None:
         return None
     unbuilt = [name for name in ("use_kernels", "kernel_config") if request.options.get(name)]
@@ -121,19 +124,27 @@ def _mxfp4_quantizer(stored: Any, passed: Any) -> Mxfp4Quantizer | None:
 
 
 def _producer_quantizer(
-    request: _Request, config: PreTrainedConfig, fields: dict[str, Any], passed: Any
+    request: _Request, config: PreTrainedConfig, stored: Any, passed: Any
 ) -> ProducerQuantizer | None:
-    where = Path(str(request.source), "config.json")
+    where, fields = Path(str(request.source), "config.json"), _fields(stored)
     if not fields and (path := _find_modelopt_config(request, config)):
         where, fields = path, read_json(path)
     elif fields.get("quant_method", "modelopt" if "quant_algo" in fields else None) not in _PRODUCERS:
         return None
-    with torch.device("meta"):  # a model that Turnout will not run is left to transformers
-        if not any(map(is_hooked, request.model_class(copy.deepcopy(config)).modules())):
-            return None
+    if not _has_hooked_experts(request.model_class, config):
+        return None
     with naming(where):
         producer = read_quantization(fields)
-    return ProducerQuantizer(producer, _wants_dense(passed), request.options.get("key_mapping"))
+    translated = TranslatedConfig(stored, _wants_dense(passed))
+    return ProducerQuantizer(translated, producer, request.options.get("key_mapping"))
+
+
+def _has_hooked_experts(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    """A model that Turnout will not run is left to transformers."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"  # any other may fetch kernels
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        return any(map(is_hooked, model_class(config).modules()))
 
 
 def _find_modelopt_config(request: _Request, config: PreTrainedConfig) -> Path | None:

@@ -25,16 +25,16 @@ class TranslatedConfig(QuantizationConfigMixin):
     # With no `quant_method`, so that transformers refuses a saved model even where Turnout is absent.
     _SAVED = "in_turnout_layout"
 
-    def __init__(self, dequantize: bool = False) -> None:
+    def __init__(self, original: Any, dequantize: bool) -> None:
         self.quant_method: Any = "turnout"
-        self.dequantize = dequantize
+        self.original, self.dequantize = original, dequantize
 
     def to_dict(self) -> dict[str, Any]:
         return {self._SAVED: True}
 
     @classmethod
     def was_saved_as(cls, fields: Any) -> bool:
-        return isinstance(fields, cls) or (isinstance(fields, dict) and cls._SAVED in fields)
+        return isinstance(fields, dict) and cls._SAVED in fields
 
 
 class ProducerQuantizer(ExpertsQuantizer):
@@ -42,8 +42,8 @@ class ProducerQuantizer(ExpertsQuantizer):
 
     quantization_config: TranslatedConfig
 
-    def __init__(self, producer: ProducerConfig, dequantize: bool, key_mapping: dict[str, str] | None) -> None:
-        super().__init__(TranslatedConfig(dequantize))
+    def __init__(self, config: TranslatedConfig, producer: ProducerConfig, key_mapping: dict[str, str] | None) -> None:
+        super().__init__(config)
         self._producer, self._key_mapping = producer, key_mapping
         self._conversions: list[WeightConverter] = []
         self._state_dict: dict[str, Any] | None = None
@@ -81,7 +81,7 @@ class ProducerQuantizer(ExpertsQuantizer):
 
     def is_serializable(self) -> bool:
         if not self.has_adapter:
-            _logger.warning_once(  # type: ignore[attr-defined]
+            _logger.warning(
                 "Turnout cannot write this checkpoint's format back. Keep the original and save an adapter, or load "
                 'it with quantization_config={"dequantize": True} for a dense model.'
             )
