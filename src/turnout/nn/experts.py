@@ -28,6 +28,7 @@ class ExpertsModule(PinnedDtypes):
     """
 
     shared: "ExpertsModule | None"
+    _format: str
 
     def __init__(self, experts: Experts) -> None:
         super().__init__()

@@ -100,6 +100,7 @@ def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> 
         )
     if not _asks_for_turnout(config):
         return None
+    quantizer: ExpertsQuantizer | None
     if _fields(stored or passed).get("quant_method") == "mxfp4":
         quantizer = _mxfp4_quantizer(stored, passed)
     else:
@@ -153,11 +154,12 @@ def _find_modelopt_config(request: _Request, config: PreTrainedConfig) -> Path |
         return None
     options = {name: request.options[name] for name in _HUB_OPTIONS if name in request.options}
     try:
-        return Path(
-            cached_file(request.source, MODELOPT_CONFIG, _commit_hash=getattr(config, "_commit_hash", None), **options)
+        file = cached_file(
+            request.source, MODELOPT_CONFIG, _commit_hash=getattr(config, "_commit_hash", None), **options
         )
     except OSError:  # should it exist after all, `_check_experts_loaded` raises
         return None
+    return Path(file) if file else None
 
 
 def _wants_dense(passed: Any) -> bool:

@@ -22,7 +22,7 @@ def prepare_experts(model: torch.nn.Module) -> None:
 @cache
 def _watch_offloading() -> None:
     """accelerate refills an offloaded module's parameters from its state dict, whose layout is never prepared."""
-    from accelerate.hooks import AlignDevicesHook
+    from accelerate.hooks import AlignDevicesHook  # type: ignore[import-untyped]
 
     init_hook = AlignDevicesHook.init_hook
 

@@ -80,7 +80,7 @@ def split_linears(
         module, _, name = key.rpartition(".")
         if name not in _CACHE_SCALES:
             modules[module][name] = tensor
-    linears, others = {}, {}
+    linears, others = {}, dict[str, torch.Tensor]()
     for module, held in modules.items():
         has_scale = any("weight_scale" in name for name in held)
         if (
@@ -174,10 +174,9 @@ def find_experts(
         path, _, name = key.rpartition(".")
         if path not in hooked or key not in keys:
             continue
-        patterns, operations = (
-            (by_pattern[pattern].source_patterns, by_pattern[pattern].operations) if pattern else ([pattern], [])
-        )
-        is_simple = all(type(each) in (MergeModulelist, Concatenate) for each in operations)
+        converter = by_pattern[pattern] if pattern else None  # without one, the key was only renamed
+        patterns: list[Any] = converter.source_patterns if converter else [pattern]
+        is_simple = not converter or all(type(each) in (MergeModulelist, Concatenate) for each in converter.operations)
         if not is_simple or hooked[path].is_transposed or hooked[path].has_bias:
             raise NotImplementedError(
                 f"Turnout cannot keep the experts of {model.config.model_type!r} quantised; {_EXPAND}"
