@@ -10,7 +10,7 @@ def check_records(value: object) -> None:
     """Builds each `Experts` and `Weight` in nested tuples again. On a GPU this is done once for each launch script."""
     if isinstance(value, Experts | Weight):
         try:
-            _rebuild(value)
+            _rebuild(value)  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:
             name = "weight" if isinstance(value, Weight) else "experts"
             raise type(error)(f"{name}: a tensor was cast, moved or resized after it was wrapped ({error})") from error
@@ -25,6 +25,8 @@ def _rebuild(record: Experts | Weight) -> None:
         for name, tensor in record.tensors().items():  # building may take views, which kernels would not get
             check_tensor(name, tensor, rebuilt[name].shape, (rebuilt[name].dtype,))
         return
-    for part in (*projections(record), *filter(None, [record.shared])):
-        _rebuild(part)
+    for weight in projections(record):
+        _rebuild(weight)
+    if record.shared is not None:
+        _rebuild(record.shared)
     replace(record, placement=record.placement and replace(record.placement))

@@ -70,7 +70,7 @@ def test_the_stretches_of_a_training_step_make_scripts(case, rank, monkeypatch):
         return result
 
     monkeypatch.setattr(backend("triton"), "replay", write_a_script)
-    monkeypatch.setattr(Launch, "compile", lambda _: SimpleNamespace(run=print, function=0, packed_metadata=0))
+    monkeypatch.setattr(Launch, "load", lambda _: SimpleNamespace(run=print, function=0, packed_metadata=0))
     Training(case, META, rank=rank).rehearse(GPUS[90])
     assert "activate_routes" in launched
 

@@ -1,7 +1,7 @@
 """Corrects Triton's interpreter, which is silently wrong about bf16 and FP8. Importing this module is enough.
 
 Casts then match the GPU's: to nearest even, with FP8 saturating. Arithmetic on bf16 stays wrong, so kernels widen
-first. Inline PTX runs too, as far as `ptx.py` knows it. Compiled kernels are not affected.
+first. Inline PTX runs too, as far as `ptx.py` knows it. Two of its slowest habits are left out.
 Set TRITON_INTERPRET before this import, as it imports Triton.
 """
 
@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -18,6 +19,10 @@ from support import ptx
 # The interpreter holds these types as their bits.
 NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
+LANGUAGES, patched = {"language": tl, "core": tl.core}, set()
+
+stock_patch_language = interpreter._patch_lang
+stock_run_grid = interpreter.GridExecutor.__call__
 stock_binary_op = InterpreterBuilder.binary_op
 stock_dot = InterpreterBuilder.create_dot
 stock_patch_tensor = interpreter._patch_lang_tensor
@@ -63,6 +68,30 @@ def patch_tensor(tensor, scope):
     scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
+def patch_language(function):
+    """Triton patches its language again for each call of a device function, which is a third of a kernel's time."""
+    modules = frozenset(
+        name for name, module in LANGUAGES.items() if any(each is module for each in function.__globals__.values())
+    )
+    if modules not in patched:
+        stock_patch_language(function)
+        patched.add(modules)
+
+
+def call_device_function(function, *args, **options):
+    patch_language(function.fn)
+    return function.rewrite()(*args, **options)
+
+
+def run_grid(executor, *args, **options):
+    patched.clear()  # a grid undoes its own patches when it ends
+    return stock_run_grid(executor, *args, **options)
+
+
+interpreter.InterpretedFunction.__call__ = call_device_function
+interpreter.GridExecutor.__call__ = run_grid
+# The interpreter works out whether each integer operation overflows, and outside debug mode ignores the answer.
+TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
 InterpreterBuilder.binary_op = binary_op
 InterpreterBuilder.create_dot = dot
