@@ -125,7 +125,7 @@ def test_fp8_needs_no_fp8_hardware_and_then_rounds_nothing_to_it(case, device):
     ("format", "tile"),
     [
         (format, tile)
-        for format, kind in zip(FORMATS, ("16-bit", "fp8", "e2m1", "4-bit", "4-bit"), strict=True)
+        for format, kind in zip(FORMATS, ("16-bit", "fp8", "e2m1", "4-bit", "scaled 4-bit"), strict=True)
         for tile in (*tiles.KINDS[kind].tiles, *(tile for (of, _), tile in tiles.WIDEST.items() if of == kind))
     ],
     ids=str,

@@ -9,7 +9,9 @@ import turnout
 from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form
 from support.gradients import Training
 from turnout import Weight, formats, reference, testing
+from turnout.backends import triton as triton_backend
 from turnout.convert.prepare import pack, unprepare
+from turnout.convert.quantization import quantize_into
 from turnout.convert.sharding import Share, join, shard
 from turnout.nn import ExpertsModule
 from turnout.weights import gate_and_up, projections
@@ -74,6 +76,31 @@ def test_packing_changes_no_value_and_is_undone_to_the_bit(format, block, layout
         assert sum(each.nbytes for each in during.tensors().values()) < 1.2 * sum(
             each.nbytes for each in before.tensors().values()
         )
+
+
+@pytest.mark.parametrize(("format", "block", "packed"), [form for form in FORMS if form[0] != "dense"], ids=str)
+def test_rounding_in_place_gives_what_quantize_does(format, block, packed, device):
+    target = layer(format, block, packed, layout="interleaved", device=device)
+    new = layer("dense", None, layout="interleaved", device=device)
+    zero_point = format == "int4"
+    expected = new.map(lambda weight: turnout.quantize(weight, format, block=block, zero_point=zero_point))
+    expected = pack(expected) if packed else expected
+    for weight, source, wanted in zip(*map(projections, (target, new, expected)), strict=True):
+        quantize_into(weight, source.data.mT.contiguous().mT)
+        assert_same_bits(weight.parts.tensors(), wanted.parts.tensors())
+
+
+@pytest.mark.parametrize("layout", ["up", "interleaved"])
+def test_the_kernel_that_rounds_to_prepared_mxfp4_has_the_same_bits_at_every_size_and_tie(layout, device):
+    target = pack(testing.random_experts(1, 128, 64, format="mxfp4", layout=layout, device=device))
+    new = testing.random_experts(1, 128, 64, layout=layout, dtype=FP32, device=device)
+    rows = new.gate_up.data[0]
+    rows[:32] = torch.arange(-64, 64, device=device) / 8 % 13 - 6.5
+    rows[1], rows[2, :32], rows[3, 5], rows[4, 32:64] = rows[1].clamp(-6, 6), 0, torch.inf, -0.0
+    rows[8:56] *= torch.linspace(-140, 124, 48, device=device).round().exp2()[:, None]
+    assert triton_backend.quantize_into(target.gate_up, new.gate_up.data)
+    expected = pack(new.map(lambda weight: turnout.quantize(weight, "mxfp4")))
+    assert_same_bits(target.gate_up.tensors(), expected.gate_up.tensors())
 
 
 @every_form

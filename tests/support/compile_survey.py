@@ -18,7 +18,7 @@ from support.cases import CASES, FORMATS, FP16, FP32, GPU_CASES, Case, Problem
 from support.compiler import GPUS, compile_for, faults, stores_to_shared
 from turnout import Router, testing
 from turnout.backends.common.launch import record
-from turnout.backends.triton import dequantize
+from turnout.backends.triton import dequantize, quantize_into
 from turnout.compat.triton_kernels.kernels import tabulate
 from turnout.compat.triton_kernels.records import Request
 from turnout.compat.vllm.kernels import align
@@ -71,6 +71,7 @@ def other_launches(gpu):
     weight = testing.random_weight(32, 5760, 2880, format="mxfp4", device=META)
     with record() as found:
         dequantize(weight, torch.empty(weight.shape, dtype=torch.bfloat16, device=META))
+        quantize_into(pack(weight), torch.empty(weight.shape, dtype=torch.bfloat16, device=META))
         for tokens in (1, MAX_TOKENS):
             tabulate(testing.random_rows(tokens, 128, device=META), Request(4, False, None, 128, tokens), gpu)
             ids = torch.empty(tokens, 8, dtype=torch.int32, device=META)

@@ -24,7 +24,6 @@ LANGUAGES, patched = {"language": tl, "core": tl.core}, set()
 stock_patch_language = interpreter._patch_lang
 stock_run_grid = interpreter.GridExecutor.__call__
 stock_binary_op = InterpreterBuilder.binary_op
-stock_dot = InterpreterBuilder.create_dot
 stock_patch_tensor = interpreter._patch_lang_tensor
 
 
@@ -52,8 +51,10 @@ def binary_op(builder, *args):
     return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
-def dot(builder, a, b, *rest):
-    return stock_dot(builder, widen(a), widen(b), *rest)
+def dot(builder, a, b, total, *_):
+    """In fp64, as the last bits of a BLAS's fp32 sums depend on a column's place, and a GPU's do not."""
+    product = widen(a).data.astype(np.float64) @ widen(b).data.astype(np.float64)
+    return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
 
 def inline_asm(builder, program, constraints, operands, types, pure, pack):

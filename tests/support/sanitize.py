@@ -24,6 +24,7 @@ from support.gradients import KERNEL_CASES, Training
 from turnout import testing
 from turnout.compat import triton_kernels, vllm
 from turnout.convert.prepare import pack
+from turnout.convert.quantization import quantize_into
 
 DEVICE = torch.device("cuda", 0)
 TOKENS = 1, 3, 45, 900  # both Hopper paths, narrow and wide tiles, and both sorts
@@ -60,6 +61,11 @@ def odd_scales():
     turnout.dequantize(weight)
 
 
+def update():
+    experts = pack(testing.random_experts(2, 64, 128, format="mxfp4", layout="interleaved", device=DEVICE))
+    quantize_into(experts.gate_up, testing.random_weight(2, 256, 64, device=DEVICE).data)
+
+
 def drop_ins():
     for tokens in (1, 37, 3000):
         logits = testing.random_rows(tokens, 72, device=DEVICE)
@@ -69,7 +75,10 @@ def drop_ins():
 
 def workloads():
     backends = ("hopper", "triton") if torch.cuda.get_device_capability() == (9, 0) else ("triton",)
-    named, found = {str(case): case for case in CASES}, {"drop-ins": drop_ins, "odd scales": odd_scales}
+    named, found = (
+        {str(case): case for case in CASES},
+        {"drop-ins": drop_ins, "odd scales": odd_scales, "update": update},
+    )
     for backend in backends:
         found |= {f"{backend} {case}": partial(layer, case, backend) for case in CASES if not case.declines(backend)}
         found |= {f"{backend} product {format}": partial(product, format, backend) for format in FORMATS}

@@ -25,11 +25,11 @@ def prepare(experts: Weights) -> Weights:
 def pack(experts: Any) -> Any:
     """What `prepare` does on Hopper, on any device."""
     if isinstance(experts, Weight):
-        return _pack(experts, False) if _can_pack(experts) else experts
+        return pack_weight(experts, False) if _can_pack(experts) else experts
     shared, weights = experts.shared and pack(experts.shared), projections(experts)
     if all(map(_can_pack, weights)):
         *first, down = weights
-        weights = *(_pack(weight, experts.layout == "interleaved") for weight in first), _pack(down, False)
+        weights = *(pack_weight(weight, experts.layout == "interleaved") for weight in first), pack_weight(down, False)
     elif shared is experts.shared:
         return experts
     return with_projections(experts, weights, shared=shared)
@@ -52,7 +52,7 @@ def _can_pack(weight: Weight) -> bool:
     return format is not None and format.can_pack(weight.parts)
 
 
-def _pack(weight: Weight, interleaved: bool) -> Weight:
+def pack_weight(weight: Weight, interleaved: bool) -> Weight:
     name = packed_name(weight.format)
 
     def convert(parts: Parts) -> Parts:

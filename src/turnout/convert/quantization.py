@@ -3,11 +3,13 @@
 import torch
 
 from ..dispatch.selection import backend
-from ..errors import bad_value, check_choice, check_type
-from ..formats import QUANTIZED, STORED, dense
+from ..errors import bad_value, check_choice, check_tensor, check_type
+from ..formats import PACKED, QUANTIZED, STORED, dense, stored_name
 from ..formats.parts import Parts, by_expert
+from ..formats.strips import is_deinterleaved
 from ..tracing import needs_op
 from ..weights import Weight, as_weight, from_parts
+from .prepare import pack_weight, unprepare
 
 
 @torch.no_grad()
@@ -35,13 +37,52 @@ def quantize(
     if format not in QUANTIZED:
         return Weight(dequantize(source), bias=source.bias, block=block, lora=source.lora)  # type: ignore[arg-type]
 
+    scale_dtype = torch.float16 if source.data.dtype == torch.float16 else torch.bfloat16
+
     def convert(parts: Parts) -> Parts:
         values = parts.data
         if source.is_quantized:
             values = dequantize(from_parts(parts, source.format), dtype=torch.float32)
-        return target.encode(values, block, zero_point)  # type: ignore[arg-type]
+        return target.encode(values, block, zero_point, scale_dtype)  # type: ignore[arg-type]
 
     return source.with_parts(by_expert(convert, source.parts), format=format)
+
+
+@torch.no_grad()
+def quantize_into(weight: Weight, values: torch.Tensor) -> None:
+    """Rounds `values` [E, out, in] into the tensors of a quantised weight, prepared or not, as `quantize` would."""
+    check_choice("weight.format", stored_name(weight.format), QUANTIZED)
+    check_tensor("values", values, weight.shape, dense.DTYPES)
+    held = weight.parts.tensors()
+    torch.autograd.graph.increment_version(list(held.values()))
+    if values.device == weight.data.device and _on_a_gpu("quantize_into", weight, values):
+        return
+    for expert in range(len(values)):
+        rounded = _rounded_like(weight, values[expert, None].to(weight.data.device)).parts.tensors()
+        for name, tensor in held.items():
+            _copy(tensor[expert], rounded[name][0])
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies. A global scale may be one value, expanded, and rounding gives each expert one."""
+    index = tuple(slice(1) if stride == 0 else slice(None) for stride in target.stride())
+    target[index] = source[index]
+
+
+def _rounded_like(weight: Weight, values: torch.Tensor) -> Weight:
+    like = unprepare(from_parts(weight.parts.map(lambda tensor: tensor[:1].to("meta")), weight.format))
+    assert like.scale is not None
+    parts = STORED[like.format].encode(values, like.block, like.zero_point is not None, like.scale.dtype)
+    rounded = from_parts(parts, like.format)
+    return pack_weight(rounded, is_deinterleaved(weight.data)) if weight.format in PACKED else rounded
+
+
+def _on_a_gpu(conversion: str, weight: Weight, values: torch.Tensor) -> bool:
+    """Whether a kernel has done it."""
+    if not values.is_cuda or needs_op([values, *weight.tensors().values()]):
+        return False
+    with torch.cuda.device(values.device):
+        return getattr(backend("triton"), conversion)(weight, values)
 
 
 def dequantize(weight: Weight, *, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -55,10 +96,8 @@ def dequantize(weight: Weight, *, dtype: torch.dtype | None = None) -> torch.Ten
     if not weight.is_quantized:
         return data.to(dtype or data.dtype)
     values = torch.empty(weight.shape, dtype=dtype or torch.bfloat16, device=data.device)
-    if data.is_cuda and not needs_op(list(weight.tensors().values())):
-        with torch.cuda.device(data.device):
-            if backend("triton").dequantize(weight, values):
-                return values
+    if _on_a_gpu("dequantize", weight, values):
+        return values
     for expert in range(len(values)):
         values[expert] = weight.decode(expert, values.dtype)
     return values

@@ -27,8 +27,8 @@ class Format(Protocol):
 class StoredFormat(Format, Protocol):
     """One that checkpoints hold."""
 
-    def encode(self, values: torch.Tensor, block: Block | None, zero_point: bool) -> Parts:
-        """Rounds to nearest, with scales that clip nothing."""
+    def encode(self, values: torch.Tensor, block: Block | None, zero_point: bool, scale_dtype: torch.dtype) -> Parts:
+        """Rounds to nearest, with scales that clip nothing. The last two count only where there is a choice."""
 
     def random(self, values: torch.Tensor, block: Block | None, generator: torch.Generator | None) -> Parts:
         """Of the shape, type and device of the empty `values`, and about inputs^-0.5 in size."""

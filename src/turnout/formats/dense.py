@@ -25,7 +25,7 @@ def decode(parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     return parts.data.to(dtype)
 
 
-def encode(values: torch.Tensor, block: Block | None, zero_point: bool) -> Parts:
+def encode(values: torch.Tensor, block: Block | None, zero_point: bool, scale_dtype: torch.dtype) -> Parts:
     return Parts(values, block=block)
 
 

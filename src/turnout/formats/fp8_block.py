@@ -35,7 +35,9 @@ def decode(parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     return (parts.data.to(torch.promote_types(dtype, torch.float32)) * scale).to(dtype)
 
 
-def encode(values: torch.Tensor, block: Block | None, zero_point: bool = False) -> Parts:
+def encode(
+    values: torch.Tensor, block: Block | None, zero_point: bool = False, scale_dtype: torch.dtype = torch.float32
+) -> Parts:
     """Each block's largest magnitude becomes the largest code. A block of zeros gets the scale 1."""
     _, outputs, inputs = size = shape(values)
     block = check_block(block, size, BLOCK)

@@ -45,8 +45,8 @@ def decode(parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     return ((codes - zero) * spread(parts.scale, INPUTS, group, codes.shape[2])).to(dtype)
 
 
-def encode(values: torch.Tensor, block: Block | None, zero_point: bool) -> Parts:
-    """Scales are fp16 for fp16 values, and otherwise bf16. They are rounded up, so that they clip nothing."""
+def encode(values: torch.Tensor, block: Block | None, zero_point: bool, scale_dtype: torch.dtype) -> Parts:
+    """Scales are rounded up, so that they clip nothing."""
     nibbles.check_inputs(values, LEAST_GROUP, "INT4")
     inputs, block = values.shape[2], _check_block(block, dense.shape(values), BLOCK)
     group = min(block[1], inputs)
@@ -54,17 +54,13 @@ def encode(values: torch.Tensor, block: Block | None, zero_point: bool) -> Parts
     below, above = -groups.amin(3).clamp(max=0), groups.amax(3).clamp(min=0)
     # A value may lie half a step beyond the last code.
     wanted = (below + above) / 15 if zero_point else torch.maximum(below / 8.5, above / 7.5)
-    nearest = wanted.to(_scale_dtype(values))
-    scale = (nearest.view(torch.int16) + (nearest < wanted)).view(nearest.dtype)
+    nearest = wanted.to(scale_dtype)
+    scale = nearest.where(nearest >= wanted, nearest.nextafter(nearest.new_full((), torch.inf)))
     step = scale.float().where(scale != 0, 1)
     zero = (below / step).nan_to_num(0).round().clamp(0, 15) if zero_point else torch.full_like(step, MIDDLE)
     codes = ((groups / step[..., None]).nan_to_num(0).round() + zero[..., None]).clamp(0, 15).to(torch.uint8)
     data = nibbles.join(codes.flatten(2)[..., :inputs])
     return Parts(data, scale, zero.to(torch.uint8) if zero_point else None, block=block)
-
-
-def _scale_dtype(values: torch.Tensor) -> torch.dtype:
-    return torch.float16 if values.dtype == torch.float16 else torch.bfloat16
 
 
 def random(values: torch.Tensor, block: Block | None, generator: torch.Generator | None) -> Parts:
@@ -73,7 +69,7 @@ def random(values: torch.Tensor, block: Block | None, generator: torch.Generator
     block, size = _check_block(block, dense.shape(values), BLOCK), inputs**-0.5 / 6
     codes, groups = nibbles.random_codes(values, generator), (experts, outputs, -(-inputs // block[1]))
     drawn = values.new_empty(groups, dtype=torch.float32).uniform_(-size, size, generator=generator)
-    scale = (drawn + drawn.sign() * size / 2).to(_scale_dtype(values))
+    scale = (drawn + drawn.sign() * size / 2).to(torch.float16 if values.dtype == torch.float16 else torch.bfloat16)
     return Parts(codes, scale, codes.new_empty(groups).random_(16, generator=generator), block=block)
 
 

@@ -37,7 +37,7 @@ def decode(parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     return (groups * parts.scale.view(torch.float8_e8m0fnu).to(groups.dtype)[..., None]).flatten(2).to(dtype)
 
 
-def encode(values: torch.Tensor, block: Block | None, zero_point: bool) -> Parts:
+def encode(values: torch.Tensor, block: Block | None, zero_point: bool, scale_dtype: torch.dtype) -> Parts:
     """Takes the smallest scale that clips nothing. A group that is not finite gets the scale 255, which is NaN."""
     check_no_block(block, "MXFP4")
     nibbles.check_inputs(values, GROUP, "MXFP4")

@@ -35,7 +35,7 @@ def decode(parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     return (exact * parts.global_scale[..., None]).to(dtype)
 
 
-def encode(values: torch.Tensor, block: Block | None, zero_point: bool) -> Parts:
+def encode(values: torch.Tensor, block: Block | None, zero_point: bool, scale_dtype: torch.dtype) -> Parts:
     """The global scale is a power of two, so that files which divide by its reciprocal hold the same values.
 
     A group's scale is rounded up, so that it clips nothing. That of a group which is not finite is NaN.

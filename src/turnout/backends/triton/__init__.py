@@ -3,4 +3,5 @@
 from ..common.replay import replay
 from ..common.routing import route
 from ..common.sorting import plan
-from .layer import decline, dequantize, forward, grouped_mm, scratch_bytes
+from .convert import dequantize, quantize_into
+from .layer import decline, forward, grouped_mm, scratch_bytes

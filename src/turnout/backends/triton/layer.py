@@ -97,15 +97,6 @@ def scratch_bytes(layer: Layer) -> int:
     return tokens * (per_token + top_k * per_route) + counts + _ALLOCATOR_ROUNDING
 
 
-def dequantize(weight: Weight, out: torch.Tensor) -> bool:
-    """Writes `out` and returns True, if the format has a kernel for that."""
-    kernel = getattr(FORMATS.get(weight.format), "dequantize", None)
-    if kernel is None or out.dtype == torch.float64:
-        return False
-    kernel(weight, out)
-    return True
-
-
 def _numerics(work: Layer | Matmul) -> Numerics:
     return FORMATS[weights_of(work)[0].format].numerics(work)
 

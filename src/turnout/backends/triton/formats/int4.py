@@ -1,6 +1,4 @@
-"""INT4 as checkpoints store it."""
-
-from dataclasses import replace
+"""INT4 as checkpoints store it. A step lies within one group, so exact codes multiply, and the product is scaled."""
 
 import torch
 import triton
@@ -8,15 +6,31 @@ import triton.language as tl
 
 from ....weights import Weight
 from . import dense, four_bit, matrix
-from .matrix import Matrix, Storage, in_order, load_groups, load_rows
+from .matrix import Matrix, dot, in_order, load_groups, load_rows
 
-decline, numerics = four_bit.decline, dense.numerics
-tile_kind, input_order, accumulate = four_bit.tile_kind, in_order, None
+storage_of, decline, numerics, input_order = matrix.storage_of, four_bit.decline, dense.numerics, in_order
 
 
-def storage_of(weight: Weight) -> Storage:
-    assert weight.scale is not None
-    return replace(matrix.storage_of(weight), fits_fp16=weight.scale.dtype == torch.float16)
+def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
+    return "scaled 4-bit"
+
+
+@triton.jit
+def accumulate(
+    total: tl.tensor,
+    tokens: tl.tensor,
+    factor: tl.tensor | None,
+    weight: Matrix,
+    expert: tl.tensor,
+    output: tl.tensor,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    STORAGE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    codes, scales = _load_runs(weight, expert, output, start, inputs, STORAGE, TILE.block_k, TILE.block_k)
+    codes = codes.reshape(output.shape[0], TILE.block_k).to(tl.float16 if tokens.dtype == tl.float16 else tl.bfloat16)
+    return total + dot(codes, tokens, None) * (scales if factor is None else scales * factor)
 
 
 @triton.jit
@@ -30,15 +44,29 @@ def load(
     STORAGE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    ROWS: tl.constexpr = output.shape[0]
-    row, column = weight.first + output, start + 32 * tl.arange(0, WIDTH // 32)
+    codes, scales = _load_runs(weight, expert, output, start, inputs, STORAGE, WIDTH, 32)
+    return (codes * scales[:, :, None]).reshape(output.shape[0], WIDTH)
+
+
+@triton.jit
+def _load_runs(
+    weight: Matrix,
+    expert: tl.tensor,
+    output: tl.tensor,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    STORAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The codes less their zero points, [rows, runs, RUN], and each run's scale. Both are fp32."""
+    row, column = weight.first + output, start + RUN * tl.arange(0, WIDTH // RUN)
     group, present = column // STORAGE.block_inputs, column < inputs
-    pairs = load_rows(weight, expert, output, start // 2, inputs // 2, WIDTH // 2)
-    codes = tl.join(pairs & 15, pairs >> 4).reshape(ROWS, WIDTH // 32, 32).to(tl.float32)
+    pairs = load_rows(weight, expert, output, start // 2, inputs // 32 * 16, WIDTH // 2)
+    codes = tl.join(pairs & 15, pairs >> 4).reshape(output.shape[0], WIDTH // RUN, RUN).to(tl.float32)
     if weight.zero_point is None:
         codes -= 8
     else:
         zeros = load_groups(weight.zero_point, weight.zero_strides, expert, row, group, present)
         codes -= (zeros & 15).to(tl.float32)[:, :, None]
-    scales = load_groups(weight.scale, weight.scale_strides, expert, row, group, present)
-    return (codes * scales.to(tl.float32)[:, :, None]).reshape(ROWS, WIDTH)
+    return codes, load_groups(weight.scale, weight.scale_strides, expert, row, group, present).to(tl.float32)
