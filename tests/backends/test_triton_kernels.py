@@ -132,7 +132,7 @@ def test_fp8_needs_no_fp8_hardware_and_then_rounds_nothing_to_it(case, device):
 )
 def test_every_tile(format, tile, device, monkeypatch):
     """The first expert has a band of 8 token tiles and a part of another, and the last strip is partial."""
-    fitted = tiles.fit(tile, tiles.Kind(2, 2 if format == "dense" else 1, ()), gpu_of(device) or AMPERE)
+    fitted = tiles.fit(tile, tiles.TileKind(2, 2 if format == "dense" else 1, ()), gpu_of(device) or AMPERE)
     monkeypatch.setattr(triton_layer, "choose_tile", lambda *_: fitted)
     weight = testing.random_weight(3, tile.block_n + 16, 160, format=format, device=device)
     ends = torch.tensor([8, 8, 9], dtype=torch.int32, device=device) * tile.block_m + 1

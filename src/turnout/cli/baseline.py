@@ -7,6 +7,7 @@ from ..backends.torch.activations import activate
 from ..backends.torch.matmul import input_values
 from ..backends.torch.routing import route
 from ..convert.quantization import quantize
+from ..formats import DENSE
 from ..routing import Gating
 from ..weights import Experts, Weight, gate_and_up
 from .workload import Batch
@@ -19,7 +20,7 @@ class Baseline:
         self._experts = experts
         self._gate, self._up = gate_and_up(experts)
         weights = {rows.weight for rows in (self._gate, self._up) if rows} | {experts.down}
-        self._dense = {weight: quantize(weight, "dense") for weight in weights}
+        self._dense = {weight: quantize(weight, DENSE) for weight in weights}
         self._shared = experts.shared and Baseline(experts.shared)
 
     def __call__(self, batch: Batch) -> torch.Tensor:

@@ -12,7 +12,7 @@ FP8_PRECISIONS: tuple[str, ...] = ()
 
 def wrap(parts: Parts) -> Parts:
     check_tensor("data", parts.data, ("E", "out", "in"), DTYPES)
-    check_no_block(parts.block, "dense")
+    check_no_block(parts.block, "plain")
     return parts
 
 

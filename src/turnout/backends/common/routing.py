@@ -19,7 +19,7 @@ from .topk import choose, from_order, is_short, to_order
 CROWD = 2048
 
 
-class Gate(NamedTuple):
+class RoutingArgs(NamedTuple):
     """A `Gating` as a kernel takes it, and the contiguous [T, K] results."""
 
     logits: Strided
@@ -30,10 +30,10 @@ class Gate(NamedTuple):
     weights: torch.Tensor
 
 
-def gate_of(gating: Gating) -> Gate:
+def routing_args(gating: Gating) -> RoutingArgs:
     logits, router, bias, given_ids, scale = gating
     shape = (logits.shape[0], router.top_k)
-    return Gate(
+    return RoutingArgs(
         strided(logits),
         None if bias is None else strided(bias),
         None if given_ids is None else strided(given_ids),
@@ -120,7 +120,12 @@ def weigh(chosen: tl.tensor, valid: tl.tensor, row: tl.tensor, ROUTER: tl.conste
 
 @triton.jit
 def route_tokens(
-    gate: Gate, token: tl.tensor, T: tl.tensor, E: tl.constexpr, ROUTER: tl.constexpr, LEAST_SLOTS: tl.constexpr = 32
+    gate: RoutingArgs,
+    token: tl.tensor,
+    T: tl.tensor,
+    E: tl.constexpr,
+    ROUTER: tl.constexpr,
+    LEAST_SLOTS: tl.constexpr = 32,
 ) -> tl.tensor:
     """Stores the ids and weights of those of `token` that are below T, and returns the ids, [rows, slots].
 
@@ -155,7 +160,7 @@ def route_tokens(
 
 @triton.jit(do_not_specialize=["T"])
 def choose_experts(
-    gate: Gate,
+    gate: RoutingArgs,
     T: tl.tensor,
     E: tl.constexpr,
     ROUTER: tl.constexpr,
@@ -169,7 +174,7 @@ def choose_experts(
 
 
 def route(gating: Gating, gpu: Gpu | None) -> Routing:
-    gate, router, (tokens, experts), pdl = gate_of(gating), gating.router, gating.logits.shape, chained(gpu)
+    gate, router, (tokens, experts), pdl = routing_args(gating), gating.router, gating.logits.shape, chained(gpu)
     warps = 4
     rows = warps if tokens < CROWD else warps * tokens_per_warp(experts, router.num_groups)
     args = (gate, tokens, experts, router, warps, rows, pdl)

@@ -14,6 +14,7 @@ class Codec:
     """What a format's device functions are compiled for."""
 
     k_width: int  # neighbouring inputs that a lane holds of an operand of mma
+    takes_fp8: bool = False  # FP8 rows are read as they are, and the intermediate is bf16 whatever x is
     block_scaled: bool = False  # the product of each 128 inputs is to be multiplied by a scale
     row_factors: bool = False  # each output's finished sum is to be multiplied by a factor
     gain: float = 1.0  # multiplies those factors

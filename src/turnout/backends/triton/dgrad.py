@@ -18,7 +18,7 @@ from ..common.launch import launch
 from ..common.padding import whole_warps
 from ..common.unrouted import fill_unrouted
 from .formats import FORMATS
-from .formats.matrix import Matrix, Storage, global_scales, matrix_of
+from .formats.matrix import Matrix, WeightLayout, global_scales, matrix_of
 from .gemm import find_expert, span, split_place
 from .tiles import Tile, dgrad_tile, side_for
 
@@ -27,7 +27,7 @@ from .tiles import Tile, dgrad_tile, side_for
 class Reading:
     """What the loop over one weight is compiled for."""
 
-    storage: Storage
+    layout: WeightLayout
     block_k: int
 
 
@@ -92,7 +92,7 @@ def _add_term(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     READING: tl.constexpr = term.reading.value
-    STORAGE: tl.constexpr = READING.storage
+    LAYOUT: tl.constexpr = READING.layout
     WIDTH: tl.constexpr = TILE.block_n
     STAGES: tl.constexpr = TILE.num_stages
     rows = term.rows + (route // term.routes_per_row).to(tl.int64)[:, None] * term.strides[0]
@@ -104,7 +104,7 @@ def _add_term(
             right = _load_dense(term, expert, output, first, inputs, WIDTH)
         else:
             output = tl.minimum(output, term.outputs - 1)  # these meet zeros
-            right = LOAD(term.matrix, expert, output, start, first, inputs, STORAGE, WIDTH)
+            right = LOAD(term.matrix, expert, output, start, first, inputs, LAYOUT, WIDTH)
             if term.matrix.global_scale is not None:
                 right = right.to(tl.float32) * global_scales(term.matrix, expert, output)
         total = tl.dot(
@@ -143,6 +143,6 @@ def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, 
 def _dgrad_term(term: Term, routes: int, tile: Tile, gpu: Gpu | None) -> DgradTerm:
     rows, weight = term
     outputs = weight.shape[1]
-    reading = Reading(FORMATS[weight.format].storage_of(weight), min(tile.block_k, side_for(outputs)))
+    reading = Reading(FORMATS[weight.format].layout_of(weight), min(tile.block_k, side_for(outputs)))
     matrix = matrix_of(Rows(weight), gpu is not None and gpu.capability >= 89)._replace(bias=None, bias_strides=())
     return DgradTerm(rows, rows.stride(), routes // rows.shape[0], matrix, outputs, tl.constexpr(reading))

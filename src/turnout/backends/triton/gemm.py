@@ -17,7 +17,7 @@ from ..common.padding import whole_warps
 from ..common.pdl import chained, pass_on
 from ..common.quantize import BLOCK, scale_into
 from .formats import FORMATS
-from .formats.matrix import Storage, global_scales, matrix_of, readable
+from .formats.matrix import WeightLayout, global_scales, matrix_of, readable
 from .mainloop import multiply
 from .tiles import Tile
 
@@ -46,7 +46,7 @@ class Schedule(NamedTuple):
 class Form:
     """What a kernel is compiled for, apart from its tile and the types of its arguments."""
 
-    storage: Storage
+    layout: WeightLayout
     x_block: int
     gather: bool
     scatter: bool
@@ -239,7 +239,7 @@ def gemm(
     interleaved = weights[0].step == 2  # read as one matrix, so that input-major storage keeps its wide loads
     matrices = tuple([matrix_of(each, native_fp8) for each in weights[: 1 if interleaved else 2]])
     form = Form(
-        loops.storage_of(weight),
+        loops.layout_of(weight),
         x.block,
         x.routes_per_row > 0,
         out.routes_per_row > 0,

@@ -121,7 +121,7 @@ def _tile(x: Operand, weight: Weight, rows_per_expert: float | None, gpu: Gpu | 
     kind = loops.tile_kind(weight, x.data.dtype, x.scale is not None, native_fp8)
     block_k = x.block  # a step has one scale of each kind that multiplies its product
     if KINDS[kind].scales_products:
-        block_k = math.gcd(block_k, loops.storage_of(weight).block_inputs)
+        block_k = math.gcd(block_k, loops.layout_of(weight).block_inputs)
     if weight.shape[2] % 16:  # rows are then loaded a value at a time, which takes many registers
         block_k = min(block_k, 32)
     return choose_tile(kind, rows_per_expert, block_k, gpu or _INTERPRETER)

@@ -29,7 +29,7 @@ def multiply(
     """One sum for each of `matrices`. `x` and `x_scale` point at the tokens' rows, which `live` masks."""
     MATRICES: tl.constexpr = FORM.matrices
     STAGES: tl.constexpr = TILE.num_stages
-    STORAGE: tl.constexpr = FORM.storage
+    LAYOUT: tl.constexpr = FORM.layout
     BLOCK_K: tl.constexpr = TILE.block_k
     sums: tl.tuple = ()
     for _ in tl.static_range(MATRICES):
@@ -46,13 +46,11 @@ def multiply(
         updated: tl.tuple = ()
         for i in tl.static_range(MATRICES):
             if ACCUMULATE is not None:
-                total = ACCUMULATE(sums[i], tokens, factor, matrices[i], expert, output, start, inputs, STORAGE, TILE)
+                total = ACCUMULATE(sums[i], tokens, factor, matrices[i], expert, output, start, inputs, LAYOUT, TILE)
             else:
-                weights = LOAD(matrices[i], expert, output, None, start, inputs, STORAGE, BLOCK_K)
+                weights = LOAD(matrices[i], expert, output, None, start, inputs, LAYOUT, BLOCK_K)
                 if matrices[i].scale is not None:
-                    weights = weights.to(
-                        tl.float16 if STORAGE.fits_fp16 and tokens.dtype == tl.float16 else tl.bfloat16
-                    )
+                    weights = weights.to(tl.float16 if LAYOUT.fits_fp16 and tokens.dtype == tl.float16 else tl.bfloat16)
                 total = add_product(sums[i], weights, tokens, factor)
             updated += (total,)
         sums = updated

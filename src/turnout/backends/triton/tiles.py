@@ -30,7 +30,7 @@ class Tile:
     maxnreg: int | None = None  # with no stated budget, ptxas may spill to fit one more program on an SM
 
 
-class Kind(NamedTuple):
+class TileKind(NamedTuple):
     x_bytes: int  # in shared memory, at most
     weight_bytes: float
     tiles: tuple[Tile, ...]  # narrowest first
@@ -40,17 +40,17 @@ class Kind(NamedTuple):
 # Scales that multiply each step's product need a second set of sums, which leaves registers for 64 tokens only.
 # Two warps keep e2m1's 16 tokens off wgmma, where Triton waits for each fragment that comes from registers.
 KINDS = {
-    "fp32": Kind(4, 4, (Tile(32, 64, 16, 4, 3),)),
-    "16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 32, 8, 4))),
-    "unaligned 16-bit": Kind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 32, 8, 4))),
-    "scaled 16-bit": Kind(2, 2, (Tile(16, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4))),
-    "fp8": Kind(1, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 64, 8, 4)), True),
-    "decoded fp8": Kind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4)), True),
-    "scaled 4-bit": Kind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(32, 64, 64, 2, 3, maxnreg=255)), True),
-    "4-bit": Kind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(64, 128, 64, 4, 3, maxnreg=255))),
-    "e2m1": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
-    "e2m1, converted x": Kind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
-    "input-major e2m1": Kind(2, 0.625, (Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
+    "fp32": TileKind(4, 4, (Tile(32, 64, 16, 4, 3),)),
+    "16-bit": TileKind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 32, 8, 4))),
+    "unaligned 16-bit": TileKind(2, 2, (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 32, 8, 4))),
+    "scaled 16-bit": TileKind(2, 2, (Tile(16, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4))),
+    "fp8": TileKind(1, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 64, 8, 4)), True),
+    "decoded fp8": TileKind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4)), True),
+    "scaled 4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(32, 64, 64, 2, 3, maxnreg=255)), True),
+    "4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(64, 128, 64, 4, 3, maxnreg=255))),
+    "e2m1": TileKind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
+    "e2m1, converted x": TileKind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
+    "input-major e2m1": TileKind(2, 0.625, (Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
 }
 # In place of the widest tile. On SM100 a thread holds whole rows of the sums, and so needs every token's scale.
 WIDEST = {
@@ -83,7 +83,7 @@ def _candidates(kind: str, block_k: int, gpu: Gpu) -> tuple[Tile, ...]:
     return tuple(fit(replace(tile, block_k=min(tile.block_k, block_k)), KINDS[kind], gpu) for tile in tiles)
 
 
-def fit(tile: Tile, kind: Kind, gpu: Gpu) -> Tile:
+def fit(tile: Tile, kind: TileKind, gpu: Gpu) -> Tile:
     """Drops stages until shared memory holds them. Only SM90 and SM100 keep a buffer for the last stage."""
     buffers = gpu.shared_bytes // int(tile.block_k * (tile.block_m * kind.x_bytes + tile.block_n * kind.weight_bytes))
     return replace(tile, num_stages=min(tile.num_stages, buffers + (gpu.capability not in (90, 100))))
@@ -97,18 +97,18 @@ DGRAD = {
     "shrink": Tile(128, LOW_RANK, 64, 4, 4),
     "expand": Tile(64, 128, LOW_RANK, 4, 1),
     "small": Tile(64, 128, 16, 4, 2),
-    "dense": Tile(128, 128, 32, 8, 4),
+    "large": Tile(128, 128, 32, 8, 4),
     "quantised": Tile(128, 128, 32, 8, 3),
-    ("dense", 90): Tile(128, 256, 64, 8, 4),
+    ("large", 90): Tile(128, 256, 64, 8, 4),
     ("quantised", 90): Tile(128, 128, 64, 4, 3),
 }
 # Routes are loaded first and rows through them, and each of the two gets half of the stages.
 WGRAD = {
     "narrow": Tile(128, LOW_RANK, 64, 4, 5, maxnreg=255),
     "small": Tile(64, 64, 16, 4, 3),
-    "dense": Tile(128, 128, 32, 8, 5),
+    "large": Tile(128, 128, 32, 8, 5),
     ("narrow", 90): Tile(256, LOW_RANK, 32, 4, 7),
-    ("dense", 90): Tile(128, 128, 64, 4, 5),
+    ("large", 90): Tile(128, 128, 64, 4, 5),
 }
 
 
@@ -127,7 +127,7 @@ def dgrad_tile(terms: tuple[Term, ...], gpu: Gpu | None) -> Tile:
     elif min(outputs, inputs) <= LOW_RANK:
         kind = "shrink" if inputs < outputs else "expand"
     else:
-        kind = "small" if min(outputs, inputs) % 16 else "dense"
+        kind = "small" if min(outputs, inputs) % 16 else "large"
     tile = _look_up(DGRAD, kind, gpu)
     return replace(tile, block_n=min(tile.block_n, side_for(inputs)))
 
@@ -137,7 +137,7 @@ def wgrad_tile(height: int, width: int, dtype: torch.dtype, gpu: Gpu | None) -> 
     if dtype == torch.float32 or height % 16 or (width > LOW_RANK and width % 16):
         kind = "small"
     else:
-        kind = "narrow" if width <= LOW_RANK else "dense"
+        kind = "narrow" if width <= LOW_RANK else "large"
     tile = _look_up(WGRAD, kind, gpu)
     return replace(tile, block_n=min(tile.block_n, side_for(width)))
 

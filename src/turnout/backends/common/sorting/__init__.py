@@ -11,7 +11,7 @@ from ....schedule import Plan
 from ....weights import Placement
 from ..padding import power_of_two, whole_warps
 from ..pdl import chained
-from ..routing import gate_of, route
+from ..routing import route, routing_args
 from .bins import job_for
 from .counting import BLOCKS, sort_many
 from .few import sort_few
@@ -51,7 +51,7 @@ def route_and_plan(
     if tile > 1024 or warps * whole_warps(experts, router.num_groups) > _FUSED_SCORES:
         chosen = route(routing, gpu)
         return chosen, plan(chosen.expert_ids, num_experts, placement, gpu, zero)
-    gate = gate_of(routing)
+    gate = routing_args(routing)
     job = job_for(gate.ids, num_experts, placement)._replace(gate=gate, router=router)
     return Routing(gate.ids, gate.weights), sort_few(job, zero, tile, warps, pdl)
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from ....routing import Router
 from ....schedule import ELSEWHERE
 from ....weights import Placement
-from ..routing import Gate
+from ..routing import RoutingArgs
 from ..strided import Strided, address, strided
 
 _ELSEWHERE = tl.constexpr(ELSEWHERE)  # and INVALID is one less
@@ -34,7 +34,7 @@ class Sizes:
 class Job(NamedTuple):
     """The leading arguments of the one-launch sort. With a gate and a router, it computes the ids too."""
 
-    gate: Gate | None
+    gate: RoutingArgs | None
     source: Source
     tokens: int
     offset: int

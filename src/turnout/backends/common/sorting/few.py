@@ -8,7 +8,7 @@ from ....schedule import Plan
 from ..launch import launch
 from ..padding import width
 from ..pdl import pass_on
-from ..routing import Gate, route_tokens
+from ..routing import RoutingArgs, route_tokens
 from .bins import Job, Sorted, Source, allocate, bins_of, load_bins, store_rows
 from .primitives import count_positive, fill
 
@@ -17,7 +17,7 @@ _QUERIES = 32  # rows or offsets that each program finds
 
 @triton.jit(do_not_specialize=["T", "offset", "zeros"])
 def sort_few_routes(
-    gate: Gate | None,
+    gate: RoutingArgs | None,
     source: Source,
     T: tl.tensor,
     offset: tl.tensor,

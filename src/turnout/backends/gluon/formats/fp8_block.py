@@ -24,8 +24,8 @@ prmt.b32 $0, f0, f1, 0x7632; prmt.b32 $1, f2, f3, 0x7632; }""")
 def codec(weight: Weight, dtype: torch.dtype) -> Codec | None:
     assert weight.block is not None
     if weight.block == BLOCK:
-        return Codec(k_width=16, block_scaled=True)
-    return Codec(k_width=16, row_factors=True) if weight.block[1] >= weight.shape[2] else None
+        return Codec(k_width=16, takes_fp8=True, block_scaled=True)
+    return Codec(k_width=16, takes_fp8=True, row_factors=True) if weight.block[1] >= weight.shape[2] else None
 
 
 @gluon.jit

@@ -60,11 +60,6 @@ def _expected_experts(layer: Layer) -> float:
     return experts.num_experts * (1 - missed ** len(layer.x))
 
 
-def _decoder(weight: Weight, dtype: torch.dtype) -> tuple[object, ...]:
-    decoder = DECODERS[weight.format]
-    return decoder.load_item, decoder.decode, decoder.row_factor, decoder.codec(weight, dtype)
-
-
 def scratch_bytes(layer: Layer) -> int:
     routes = len(layer.x) * top_k_of(layer.routing)
     return routes * 2 * layer.experts.intermediate_size + 2 * layer.x.numel() + 8 * 512
@@ -73,9 +68,12 @@ def scratch_bytes(layer: Layer) -> int:
 def forward(layer: Layer) -> None:
     experts, out, gpu = layer.experts, layer.out, layer.gpu
     assert gpu is not None
-    takes_fp8 = experts.down.data.dtype == FP8
-    x, x_scale = readable(layer.x, layer.x_scale, layer.x.dtype if takes_fp8 else wide_dtype(layer))
-    dtype = torch.bfloat16 if takes_fp8 else x.dtype
+    decoder = DECODERS[experts.down.format]
+    codec = decoder.codec(experts.down, wide_dtype(layer))  # the backend declines projections whose codecs differ
+    assert codec is not None
+    functions = decoder.load_item, decoder.decode, decoder.row_factor, codec
+    x, x_scale = readable(layer.x, layer.x_scale, layer.x.dtype if codec.takes_fp8 else wide_dtype(layer))
+    dtype = torch.bfloat16 if codec.takes_fp8 else x.dtype
     active = find_active(layer.routing, experts)
     local, hidden, intermediate = experts.down.shape
     tokens, top_k = active.bins.shape
@@ -88,15 +86,13 @@ def forward(layer: Layer) -> None:
 
     # Programs that do not all fit at once end in a thin, slow wave. So the more there are, the smaller each is made.
     packed = experts.down.format in PACKED
-    codec = DECODERS[up.weight.format].codec(up.weight, dtype)
-    assert codec is not None
     few = _expected_experts(layer) * intermediate / STRIP <= 2 * gpu.multiprocessors
     launch(
         hopper_streamed_up,
         min(local, tokens * top_k) * intermediate // STRIP,
         *(x, x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
         *(flat_matrix(gate or up), flat_matrix(up), active, between, factors, experts.activation_table, tokens),
-        *(*_decoder(up.weight, dtype), shape),
+        *(*functions, shape),
         num_warps=8 if few else 4,
         maxnreg=(80 if codec.lines <= 4 else 96) if packed else 128,
         launch_pdl=chained(gpu),
@@ -106,7 +102,7 @@ def forward(layer: Layer) -> None:
         hopper_streamed_down,
         hidden // STRIP,
         *(between, factors, flat_matrix(Rows(experts.down)), active, layer.addend, layer.status, out, out.stride()),
-        *(tokens, *_decoder(experts.down, dtype), shape),
+        *(tokens, *functions, shape),
         num_warps=16 if few else 8,
         maxnreg=64 if packed else 128,
         launch_pdl=chained(gpu),

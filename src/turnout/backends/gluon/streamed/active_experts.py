@@ -15,7 +15,7 @@ from ....weights import Experts
 from ...common.launch import launch
 from ...common.padding import padded, power_of_two
 from ...common.pdl import release_next
-from ...common.routing import Gate, gate_of, route_tokens
+from ...common.routing import RoutingArgs, route_tokens, routing_args
 from ...common.sorting.bins import Source, bins_of, job_for
 from ...common.sorting.primitives import count_bits
 from ...common.strided import address
@@ -49,7 +49,7 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["T", "offset"])
 def hopper_active_experts(
-    gate: Gate,
+    gate: RoutingArgs,
     source: Source,
     entries: tl.tensor,
     bins_out: tl.tensor,
@@ -87,7 +87,7 @@ def hopper_active_experts(
 def find_active(routing: Routing | Gating, experts: Experts) -> ActiveExperts:
     gate, router = None, None
     if isinstance(routing, Gating):
-        gate, router = gate_of(routing), routing.router
+        gate, router = routing_args(routing), routing.router
         routing = Routing(gate.ids, gate.weights)
     ids, weights = routing.expert_ids, contiguous(routing.weights)
     tokens, top_k = ids.shape

@@ -7,7 +7,7 @@ import torch
 from ....weights import Weight
 from ... import Layer, Matmul, Numerics
 from . import dense, fp8_block, int4, int4_packed, mxfp4, mxfp4_packed, nvfp4, nvfp4_packed
-from .matrix import Storage
+from .matrix import WeightLayout
 
 
 class TritonLoops(Protocol):
@@ -15,7 +15,7 @@ class TritonLoops(Protocol):
 
     def numerics(self, work: Layer | Matmul) -> Numerics: ...
 
-    def storage_of(self, weight: Weight) -> Storage: ...
+    def layout_of(self, weight: Weight) -> WeightLayout: ...
 
     def tile_kind(self, weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
         """A key of `tiles.KINDS`, for rows of that dtype, with or without scales."""

@@ -10,7 +10,7 @@ from ...common.numerics import guards_fp16, outputs_dtype, wide_dtype
 from . import matrix
 from .matrix import Matrix, in_order, load_rows
 
-storage_of, input_order, accumulate = matrix.storage_of, in_order, None
+layout_of, input_order, accumulate = matrix.layout_of, in_order, None
 
 
 def decline(weight: Weight, x: torch.dtype) -> str | None:
@@ -36,7 +36,7 @@ def load(
     least: tl.tensor | None,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     return load_rows(weight, expert, output, start, inputs, WIDTH)

@@ -12,7 +12,7 @@ from . import four_bit, matrix
 from .decode import decode_fp8
 from .matrix import Matrix, dot, in_order, load_groups, load_rows
 
-storage_of, input_order = matrix.storage_of, in_order
+layout_of, input_order = matrix.layout_of, in_order
 _INTERPRETED_CAPABILITY = 89
 
 
@@ -23,7 +23,7 @@ def decline(weight: Weight, x: torch.dtype) -> str | None:
 
 
 def divides_blocks(weight: Weight, step: int) -> bool:
-    return matrix.storage_of(weight).block_inputs % step == 0
+    return matrix.layout_of(weight).block_inputs % step == 0
 
 
 def numerics(work: Layer | Matmul) -> Numerics:
@@ -48,12 +48,12 @@ def accumulate(
     output: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     codes = load_rows(weight, expert, output, start, inputs, TILE.block_k)
-    row = ((weight.first + output) // STORAGE.block_outputs).to(tl.int64)
-    column, strides = tl.cast(start // STORAGE.block_inputs, tl.int64), weight.scale_strides
+    row = ((weight.first + output) // LAYOUT.block_outputs).to(tl.int64)
+    column, strides = tl.cast(start // LAYOUT.block_inputs, tl.int64), weight.scale_strides
     scale = tl.load(weight.scale + expert * strides[0] + row * strides[1] + column * strides[2])[:, None]
     return total + dot(codes, tokens, None) * (scale if factor is None else scale * factor)
 
@@ -66,23 +66,21 @@ def load(
     least: tl.tensor | None,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     ROWS: tl.constexpr = output.shape[0]
-    RUN: tl.constexpr = min(
-        WIDTH, STORAGE.block_inputs & -STORAGE.block_inputs
-    )  # inputs that are sure to share a scale
+    RUN: tl.constexpr = min(WIDTH, LAYOUT.block_inputs & -LAYOUT.block_inputs)  # inputs that are sure to share a scale
     codes = load_rows(weight, expert, output, start, inputs, WIDTH)
     if codes.dtype == tl.uint8:
         codes = decode_fp8(codes, tl.float16)
     column, strides = start + tl.arange(0, WIDTH // RUN) * RUN, weight.scale_strides
-    if RUN == WIDTH and tl.constexpr(STORAGE.block_outputs) % ROWS == 0:  # the tile lies in one block
-        row = tl.cast(least // STORAGE.block_outputs, tl.int64)
-        block = (start // STORAGE.block_inputs).to(tl.int64)
+    if RUN == WIDTH and tl.constexpr(LAYOUT.block_outputs) % ROWS == 0:  # the tile lies in one block
+        row = tl.cast(least // LAYOUT.block_outputs, tl.int64)
+        block = (start // LAYOUT.block_inputs).to(tl.int64)
         scales = tl.load(weight.scale + expert * strides[0] + row * strides[1] + block * strides[2])
     else:
-        row, block = output // STORAGE.block_outputs, column // STORAGE.block_inputs
+        row, block = output // LAYOUT.block_outputs, column // LAYOUT.block_inputs
         scales = load_groups(weight.scale, strides, expert, row, block, column < inputs)
         scales = scales[:, :, None].broadcast_to(ROWS, WIDTH // RUN, RUN).reshape(ROWS, WIDTH)
     return codes.to(tl.float32) * scales

@@ -8,7 +8,7 @@ from ....weights import Weight
 from . import dense, four_bit, matrix
 from .matrix import Matrix, dot, in_order, load_groups, load_rows
 
-storage_of, decline, numerics, input_order = matrix.storage_of, four_bit.decline, dense.numerics, in_order
+layout_of, decline, numerics, input_order = matrix.layout_of, four_bit.decline, dense.numerics, in_order
 
 
 def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
@@ -25,10 +25,10 @@ def accumulate(
     output: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    codes, scales = _load_runs(weight, expert, output, start, inputs, STORAGE, TILE.block_k, TILE.block_k)
+    codes, scales = _load_runs(weight, expert, output, start, inputs, LAYOUT, TILE.block_k, TILE.block_k)
     codes = codes.reshape(output.shape[0], TILE.block_k).to(tl.float16 if tokens.dtype == tl.float16 else tl.bfloat16)
     return total + dot(codes, tokens, None) * (scales if factor is None else scales * factor)
 
@@ -41,10 +41,10 @@ def load(
     least: tl.tensor | None,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    codes, scales = _load_runs(weight, expert, output, start, inputs, STORAGE, WIDTH, 32)
+    codes, scales = _load_runs(weight, expert, output, start, inputs, LAYOUT, WIDTH, 32)
     return (codes * scales[:, :, None]).reshape(output.shape[0], WIDTH)
 
 
@@ -55,13 +55,13 @@ def _load_runs(
     output: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes less their zero points, [rows, runs, RUN], and each run's scale. Both are fp32."""
     row, column = weight.first + output, start + RUN * tl.arange(0, WIDTH // RUN)
-    group, present = column // STORAGE.block_inputs, column < inputs
+    group, present = column // LAYOUT.block_inputs, column < inputs
     pairs = load_rows(weight, expert, output, start // 2, inputs // 32 * 16, WIDTH // 2)
     codes = tl.join(pairs & 15, pairs >> 4).reshape(output.shape[0], WIDTH // RUN, RUN).to(tl.float32)
     if weight.zero_point is None:

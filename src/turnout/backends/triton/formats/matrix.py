@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Storage:
+class WeightLayout:
     """What the loop over a weight is compiled for. The last two are a format's own to use."""
 
     block_outputs: int
@@ -42,10 +42,10 @@ class Storage:
     lines: int = 0
 
 
-def storage_of(weight: Weight) -> Storage:
+def layout_of(weight: Weight) -> WeightLayout:
     """A block that takes in all inputs is as good as any wider one, and a power of two suits every step."""
     outputs, inputs = weight.block or (0, 0)
-    return Storage(outputs, MAX_SIDE if inputs >= weight.shape[2] else inputs, weight.data.stride(-1) != 1)
+    return WeightLayout(outputs, MAX_SIDE if inputs >= weight.shape[2] else inputs, weight.data.stride(-1) != 1)
 
 
 def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:

@@ -13,7 +13,7 @@ from . import four_bit, matrix
 from .decode import decode_e2m1, e8m0_factors
 from .matrix import Matrix, add_product, load_rows
 
-storage_of, decline = matrix.storage_of, four_bit.decline
+layout_of, decline = matrix.layout_of, four_bit.decline
 _GROUPS_PER_PROGRAM = 64
 
 
@@ -51,7 +51,7 @@ def accumulate(
     output: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     ROWS: tl.constexpr = output.shape[0]
@@ -68,13 +68,13 @@ def load(
     least: tl.tensor | None,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     values = _load_groups(weight, expert, output, start // 128 * 64, start, inputs, WIDTH).reshape(
         output.shape[0], WIDTH
     )
-    if STORAGE.input_major:  # Triton would fold the last reshape into shared memory, and fail to compile
+    if LAYOUT.input_major:  # Triton would fold the last reshape into shared memory, and fail to compile
         values = tl.where((start + tl.arange(0, WIDTH) < inputs)[None, :], values, 0.0)
     return values
 

@@ -13,7 +13,7 @@ from .decode import decode_packed_e2m1, e8m0_factors
 from .matrix import Matrix, in_order
 from .strips import by_input, line_at, load_words, place_in_line
 
-storage_of, decline, numerics = matrix.storage_of, four_bit.decline, mxfp4.numerics
+layout_of, decline, numerics = matrix.layout_of, four_bit.decline, mxfp4.numerics
 tile_kind, input_order, accumulate = four_bit.tile_kind, in_order, None
 _FOLDED = tl.constexpr(FOLDED)
 # For each bit of a code, five bits for its place in each of a word's eight slots.
@@ -29,7 +29,7 @@ def load(
     least: tl.tensor | None,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     run = start // 32 + tl.arange(0, WIDTH // 32)

@@ -8,14 +8,14 @@ import triton.language as tl
 from ....weights import Weight
 from . import dense, four_bit, matrix
 from .decode import decode_e2m1, widen_e4m3
-from .matrix import Matrix, Storage, in_order, load_groups, load_rows
+from .matrix import Matrix, WeightLayout, in_order, load_groups, load_rows
 
 decline, numerics = four_bit.decline, dense.numerics
 tile_kind, input_order, accumulate = four_bit.tile_kind, in_order, None
 
 
-def storage_of(weight: Weight) -> Storage:
-    return replace(matrix.storage_of(weight), fits_fp16=True)
+def layout_of(weight: Weight) -> WeightLayout:
+    return replace(matrix.layout_of(weight), fits_fp16=True)
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def load(
     least: tl.tensor | None,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     ROWS: tl.constexpr = output.shape[0]

@@ -8,7 +8,7 @@ from .decode import decode_packed_e2m1, widen_e4m3
 from .matrix import Matrix, in_order
 from .strips import by_input, line_at, load_words, place_in_line
 
-storage_of, decline, numerics = nvfp4.storage_of, four_bit.decline, dense.numerics
+layout_of, decline, numerics = nvfp4.layout_of, four_bit.decline, dense.numerics
 tile_kind, input_order, accumulate = four_bit.tile_kind, in_order, None
 
 
@@ -20,7 +20,7 @@ def load(
     least: tl.tensor | None,
     start: tl.tensor,
     inputs: tl.tensor,
-    STORAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     ROWS: tl.constexpr = output.shape[0]

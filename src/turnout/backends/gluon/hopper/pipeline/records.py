@@ -33,7 +33,7 @@ class Tiling:
     run: int = 64  # tokens that leave the registers at a time, through shared memory
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
     input_major: bool = False  # the weights are stored with the dimension that is summed over outermost
-    codec: Any = None
+    codec: Any = None  # the format's
     together: int = 0  # if not 0, a warpgroup's low and high outputs lie in one half, and alternate this many at a time
 
 
