@@ -107,7 +107,8 @@ def test_beside_pefts_lora_on_attention(tmp_path):
     model(input_ids=TOKENS, labels=TOKENS).loss.backward()
     trained = [name for name, each in model.named_parameters() if each.grad is not None]
     assert len(trained) == 12 and all("lora_" in name or ".adapter." in name for name in trained)
-    save_lora(model, tmp_path)
+    with pytest.warns(UserWarning, match="experts' factors only"):
+        save_lora(model, tmp_path)
     load_lora(on_turnout(build("mixtral")), tmp_path)
 
 

@@ -3,9 +3,29 @@
 A model of either library may hold a `turnout.nn.MoE` without the transformers plugin, so this imports neither.
 """
 
+import sys
+from importlib import import_module
+from typing import Any
+
 import torch
 
+from ..nn import ExpertsModule
 from ..nn.hosts import HOSTS, Host
+
+
+def runs_on_turnout(module: Any) -> bool:
+    config = getattr(module, "config", None)
+    return isinstance(module, ExpertsModule) or getattr(config, "_experts_implementation", None) == "turnout"
+
+
+def register_with_peft() -> None:
+    import_module(".peft", __package__).register()
+
+
+def follow_in_peft(model: torch.nn.Module) -> None:
+    """For a model whose experts have come to Turnout, perhaps after PEFT wrapped them."""
+    if hasattr(model, "peft_config"):
+        import_module(".peft.adapters", __package__).replace_stock_layers(model)
 
 
 def save_under_own_names(model: torch.nn.Module) -> None:
@@ -18,6 +38,8 @@ def save_under_own_names(model: torch.nn.Module) -> None:
 
 class _Models(Host):
     def unwrap(self, model: torch.nn.Module) -> torch.nn.Module:
+        if sys.modules.get("peft"):  # a model of our modules may meet it without any call of `register`
+            register_with_peft()
         return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
 
     def adapted(self, model: torch.nn.Module, modules: list[torch.nn.Module]) -> None:

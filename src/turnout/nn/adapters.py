@@ -1,24 +1,29 @@
-"""LoRA factors for the routed experts of a model, ours or a plugin's. They run beside the weights, never in them."""
+"""LoRA factors for the routed experts of a model, ours or a plugin's. They run beside the weights, never in them.
+
+A model has one holder for them. If PEFT manages its adapters, that is PEFT's layer, and otherwise the experts' module.
+"""
 
 import math
 
 import torch
 
 from ..errors import bad_value, check_int, check_type
-from .experts import ExpertsModule, named_projections
-from .hosts import HOSTS, Site
+from ..weights import Lora
+from .distributed import gathered, is_distributed, reshard
+from .experts import ExpertsModule, loras_of, named_projections
+from .hosts import HOSTS, Loras, Site
 
-# Steps in a module's path that torch.compile, activation checkpointing and FSDP add.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Steps in a module's path that torch.compile, activation checkpointing, FSDP and PEFT add.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer")
 _DATA_PARALLEL = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
 
 
 class Factors(torch.nn.Module):
     """One projection's LoRA: `a` [E, rank, in] and `b` [E, out, rank], with b's rows in the checkpoint's order."""
 
-    def __init__(self, a: torch.Tensor, b: torch.Tensor, scale: float) -> None:
+    def __init__(self, lora: Lora) -> None:
         super().__init__()
-        self.a, self.b, self.scale = torch.nn.Parameter(a), torch.nn.Parameter(b), scale
+        self.a, self.b, self.scale = torch.nn.Parameter(lora.a), torch.nn.Parameter(lora.b), lora.scale
 
     def extra_repr(self) -> str:
         return f"rank={self.a.shape[1]}, scale={self.scale}"
@@ -27,65 +32,113 @@ class Factors(torch.nn.Module):
 def add_lora(model: torch.nn.Module, rank: int, *, alpha: float | None = None, freeze: bool = True) -> None:
     """Adds fp32 LoRA factors to every projection of the routed experts in `model`. At first they change nothing.
 
+    In a model that PEFT wraps, now or later, they become part of its active adapter.
+
     Args:
         model: anything that holds a `MoE` or an `ExpertsModule`, or a transformers model that runs on Turnout.
         alpha: the side path is scaled by `alpha / rank`; `rank` unless given.
-        freeze: freezes all that the model had before. If false, only the experts' own weights are frozen.
+        freeze: freezes all that the model had before. If false, only the routed experts' own weights are frozen.
     """
     check_int("rank", rank, 1)
     alpha = rank if alpha is None else alpha
     if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
         raise bad_value("alpha", "a positive number", repr(alpha))
 
-    def new(experts: int, outputs: int, inputs: int, device: torch.device) -> Factors:
+    def new(experts: int, outputs: int, inputs: int, device: torch.device) -> Lora:
         a = torch.empty(experts, rank, inputs, dtype=torch.float32, device=device).uniform_(-1, 1) * inputs**-0.5
-        return Factors(a, a.new_zeros(experts, outputs, rank), alpha / rank)
+        return Lora(a, a.new_zeros(experts, outputs, rank), alpha / rank)
 
-    sites = find_sites(model)
-    factors = {
+    sites = require_sites(model)
+    loras = {
         path: {name: new(*shape, site.device) for name, shape in site.shapes.items()} for path, site in sites.items()
     }
-    attach(model, sites, factors, freeze)
+    attach(model, sites, loras, freeze)
 
 
-def find_sites(model: torch.nn.Module) -> dict[str, Site]:
-    """By their paths in the model, without what PyTorch and the hosts wrap around it and its parts."""
+def unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    """Without what PyTorch and the hosts wrap around it."""
     check_type("model", model, torch.nn.Module)
     while hasattr(model, "_orig_mod") or isinstance(model, _DATA_PARALLEL):
         model = next(model.children())
     for host in HOSTS:
         model = host.unwrap(model)
+    return model
+
+
+def site_of(module: torch.nn.Module) -> Site | None:
+    if not isinstance(module, ExpertsModule):
+        return next(filter(None, (host.site(module) for host in HOSTS)), None)
+    experts = module.on_meta()
+    shapes = {name: weight.shape for name, weight in named_projections(experts).items()}
+    is_gpt_oss = experts.layout == "interleaved"
+    return Site(module, shapes, next(module.parameters()).device, experts.down.is_quantized, is_gpt_oss)
+
+
+def find_sites(model: torch.nn.Module) -> dict[str, Site]:
+    """By their paths in the model, without what is wrapped around it and its parts."""
+    model = unwrap(model)
     shared = {module.shared for module in model.modules() if isinstance(module, ExpertsModule)}
-    sites = {}
-    for wrapped_path, module in model.named_modules():
-        path = ".".join(step for step in wrapped_path.split(".") if step not in _WRAPPERS)
-        if isinstance(module, ExpertsModule) and module not in shared:
-            weights = named_projections(module.as_experts())
-            shapes = {name: weight.shape for name, weight in weights.items()}
-            sites[path] = Site(module, shapes, weights["down_proj"].data.device)
-        for host in HOSTS:
-            if site := host.site(module):
-                sites[path] = site
-    if not sites:
-        raise bad_value("model", "one with experts that Turnout runs", f"a {type(model).__name__} with none")
+    return {
+        plain_path(path): site
+        for path, module in model.named_modules()
+        if module not in shared and (site := site_of(module))
+    }
+
+
+def require_sites(model: torch.nn.Module) -> dict[str, Site]:
+    if not (sites := find_sites(model)):
+        raise bad_value("model", "one with experts that Turnout runs", f"a {type(unwrap(model)).__name__} with none")
     return sites
 
 
-def attach(
-    model: torch.nn.Module, sites: dict[str, Site], factors: dict[str, dict[str, Factors]], freeze: bool
-) -> None:
-    for path in factors:
+def plain_path(path: str) -> str:
+    return ".".join(step for step in path.split(".") if step not in _WRAPPERS)
+
+
+def held_loras(model: torch.nn.Module, sites: dict[str, Site]) -> dict[str, Loras]:
+    """The factors that the sites have, whoever holds them. Every rank must call this, as it gathers them."""
+    reshard(model)
+    held = {module: loras for host in HOSTS for module, loras in host.held(unwrap(model)).items()}
+    found = {path: held.get(site.module, {}) | loras_of(site.module) for path, site in sites.items()}
+    return {
+        path: {
+            name: Lora(gathered(lora.a.detach()), gathered(lora.b.detach()), lora.scale)
+            for name in sites[path].shapes
+            if (lora := loras.get(name))
+        }
+        for path, loras in found.items()
+        if loras
+    }
+
+
+def check_unsharded(model: torch.nn.Module, path: str, site: Site) -> None:
+    if is_distributed(model, site.module) and not any(host.can_shard(unwrap(model)) for host in HOSTS):
+        raise NotImplementedError(
+            f"model: {path!r} is distributed already, so new LoRA factors would differ between the ranks. "
+            "Add or load LoRA before fully_shard or DistributedDataParallel. Tensor parallelism takes none."
+        )
+
+
+def attach(model: torch.nn.Module, sites: dict[str, Site], loras: dict[str, Loras], freeze: bool) -> None:
+    for path in loras:
         module = sites[path].module
         if hasattr(module, "adapter"):
             raise bad_value("model", "one without LoRA on its experts", f"an adapter on {path!r}")
         if sites[path].device.type == "meta":
             raise bad_value("model", "one whose experts are in memory", f"{path!r} on the meta device, or offloaded")
+        check_unsharded(model, path, sites[path])
         for host in HOSTS:
             host.check(module)
+    reshard(model)
+    if any(host.take(unwrap(model), loras, freeze) for host in HOSTS):
+        return
     if freeze:
         model.requires_grad_(False)
-    for path, each in factors.items():
-        module = sites[path].module.requires_grad_(False)
-        module.adapter = torch.nn.ModuleDict(each)
+    modules = [sites[path].module for path in loras]
+    for module, each in zip(modules, loras.values(), strict=True):
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)
+        module.adapter = torch.nn.ModuleDict({name: Factors(lora) for name, lora in each.items()})
     for host in HOSTS:
-        host.adapted(model, [sites[path].module for path in factors])
+        host.adapted(model, modules)
+        host.shard(unwrap(model), modules)

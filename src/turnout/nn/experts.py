@@ -14,6 +14,8 @@ from ..functional import apply_experts
 from ..routing import Routing
 from ..tracing import refuse_jit_trace
 from ..weights import Experts, Lora, Weight, has_lora, projections
+from .distributed import on_shards, spare_pinned_dtypes
+from .hosts import Loras
 from .members import children_of
 from .pinned import PinnedDtypes
 
@@ -43,19 +45,32 @@ class ExpertsModule(PinnedDtypes):
         self.shared = None if experts.shared is None else ExpertsModule(experts.shared)
         self.register_buffer("placement_map", getattr(experts.placement, "map", None))
 
-    def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._format in _FROZEN:
+            spare_pinned_dtypes()
+
+    def forward(
+        self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor, *, loras: Loras | None = None
+    ) -> torch.Tensor:
         """`apply_experts` for x [T, H], and ids and weights [T, K]. The result has the dtype of x."""
         refuse_jit_trace()
-        return apply_experts(x, Routing(expert_ids, weights), self.as_experts(), out_dtype=x.dtype)
+        return apply_experts(x, Routing(expert_ids, weights), self.as_experts(loras), out_dtype=x.dtype)
 
-    def as_experts(self) -> Experts:
-        """The parameters as they are now, LoRA included, for the functional API."""
+    def as_experts(self, loras: Loras | None = None) -> Experts:
+        """The parameters as they are now, LoRA included, for the functional API. PEFT's layers pass `loras`."""
+        if self._format in _FROZEN and (parametrized := children_of(self).get("parametrizations")):
+            _refuse_parametrized_codes([name for name in parametrized if self.pins(name)])  # type: ignore[attr-defined]
         placement = self._placement
         if placement is not None and placement.map is not None:
             placement = replace(placement, map=self._checked("placement_map"))
         shared = None if self.shared is None else self.shared.as_experts()
-        weights = self._weights(self._tensors(), self._format, children_of(self).get("adapter"))
+        weights = self._weights(self._tensors(), self._format, loras_of(self, loras))
         return Experts(*weights, placement=placement, shared=shared, **self._options)
+
+    def on_meta(self) -> Experts:
+        """The routed experts' sizes and format, however their tensors are sharded."""
+        return self._experts_of({name: _on_meta(tensor) for name, tensor in self._tensors().items()}, self._format)
 
     def prepare(self) -> Self:
         """`turnout.prepare`, in place."""
@@ -80,23 +95,33 @@ class ExpertsModule(PinnedDtypes):
         return self
 
     def extra_repr(self) -> str:
-        count, hidden, intermediate = self._routed().down.shape
+        count, hidden, intermediate = self.on_meta().down.shape
         return f"{count} experts, {hidden} x {intermediate}, {self._format}, {self._options['activation'].name}"
 
     def _routed(self) -> Experts:
         """Without the shared expert, the placement and LoRA."""
-        return Experts(*self._weights(self._tensors(), self._format), **self._options)
+        return self._experts_of(self._tensors(), self._format)
+
+    def _experts_of(self, tensors: dict[str, torch.Tensor], format: str) -> Experts:
+        return Experts(*self._weights(tensors, format, {}), **self._options)
+
+    def _saved(self) -> dict[str, torch.Tensor]:
+        """The state dict's names, shapes and dtypes, to which a prepared parameter's own are no guide."""
+        return _tensors_of(unprepare(self.on_meta())) if self._format in PACKED else self._tensors()
+
+    def _unpacked(self) -> dict[str, torch.Tensor]:
+        return on_shards(lambda held: _tensors_of(unprepare(self._experts_of(held, self._format))), self._tensors())
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """Read as attributes, since FSDP and parametrisations put other tensors in the parameters' place."""
         return {name: self._checked(name) for name in self._names}
 
-    def _weights(self, tensors: Any, format: str, adapter: Any = None) -> tuple[Any, Weight]:
+    def _weights(self, tensors: Any, format: str, loras: Loras) -> tuple[Any, Weight]:
         """`gate_up` and `down`."""
         weights = []
         for name, block in self._blocks.items():
             parts = {field: tensors.get(name + suffix) for field, suffix in FORMATS[format].SUFFIXES.items()}
-            bias, lora = tensors.get(name + "_bias"), lora_of(adapter, name)
+            bias, lora = tensors.get(name + "_bias"), loras.get(name)
             weights.append(Weight(format=format, **parts, bias=bias, block=block, lora=lora))
         return weights[0] if len(weights) == 2 else (weights[0], weights[1]), weights[-1]
 
@@ -118,6 +143,10 @@ class ExpertsModule(PinnedDtypes):
                 tensor = torch.nn.Parameter(held.detach(), requires_grad=self._format not in _FROZEN)
             setattr(self, name, tensor)
         self._pinned = {name: tensor.dtype for name, tensor in tensors.items() if _is_exact(name, self._format)}
+        for name in self._saved().keys() - tensors.keys():
+            setattr(self, name, None)  # distributed checkpoints look up each of the state dict's keys as an attribute
+        if self._pinned:
+            spare_pinned_dtypes()
         if self._placement is not None and self._placement.map is not None:
             self._pinned["placement_map"] = self._placement.map.dtype
 
@@ -126,13 +155,10 @@ class ExpertsModule(PinnedDtypes):
         if self._format in PACKED:
             for name in self._names:
                 del destination[prefix + name]
-            destination.update({prefix + name: each for name, each in _tensors_of(unprepare(self._routed())).items()})
+            destination.update({prefix + name: each for name, each in self._unpacked().items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        if self._format not in PACKED:
-            saved = self._tensors()
-        else:  # a prepared parameter's own name and shape are no guide
-            saved = _tensors_of(unprepare(self._routed().map(lambda weight: weight.map(_on_meta))))
+        saved = self._saved()
         given = {name: state_dict[prefix + name] for name in saved if prefix + name in state_dict}
         exact = {name: saved[name].dtype for name in given if _is_exact(name, self._format)}
         *_, missing, _, errors = rest
@@ -149,16 +175,29 @@ class ExpertsModule(PinnedDtypes):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _repack(self, given: dict[str, torch.Tensor], names: Collection[str]) -> dict[str, torch.Tensor]:
-        held = self._routed()
-        device = None if held.down.data.is_meta else held.down.data.device  # `assign=True` fills a module on meta
+        held = getattr(self, self._names[0])
+        device = None if held.is_meta else held.device  # `assign=True` fills a module on meta
         tensors = {name: tensor.to(device) for name, tensor in given.items()}
         if len(tensors) < len(names):
-            tensors = _tensors_of(unprepare(held)) | tensors
-        return _tensors_of(pack(Experts(*self._weights(tensors, stored_name(self._format)), **self._options)))
+            tensors = self._unpacked() | tensors
+        return on_shards(lambda held: _tensors_of(pack(self._experts_of(held, stored_name(self._format)))), tensors)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("meta")
+    return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """DeepSpeed ZeRO-3 leaves a parameter empty between calls."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def _refuse_parametrized_codes(names: list[str]) -> None:
+    if names:
+        raise NotImplementedError(
+            f"{names[0]}: a parametrisation would change codes, not values. For PEFT, call "
+            "turnout.integrations.transformers.register() before adding the adapter."
+        )
 
 
 def _is_exact(name: str, format: str) -> bool:
@@ -203,11 +242,14 @@ def needs_rounding(experts: Experts, format: str, block: BlockOption, zero_point
     )
 
 
-def lora_of(adapter: Any, name: str) -> Lora | None:
-    if adapter is None or name not in adapter:
-        return None
-    factors = adapter[name]
-    return Lora(factors.a, factors.b, factors.scale)
+def loras_of(module: torch.nn.Module, lent: Loras | None = None) -> Loras:
+    """The factors that a module of experts holds, or else those that its caller lends it."""
+    adapter: Any = children_of(module).get("adapter")
+    if adapter is None:
+        return lent or {}
+    if lent:
+        raise bad_value("loras", "none for experts that hold LoRA themselves", list(lent))
+    return {name: Lora(factors.a, factors.b, factors.scale) for name, factors in adapter.items()}
 
 
 def named_projections(experts: Experts) -> dict[str, Weight]:

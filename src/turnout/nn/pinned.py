@@ -27,6 +27,9 @@ class PinnedDtypes(torch.nn.Module):
 
         return super()._apply(convert, recurse)
 
+    def pins(self, name: str) -> bool:
+        return name in self._pinned
+
     def _checked(self, name: str) -> Any:
         """The tensor of that name. Mixed-precision wrappers and loops over `parameters()` cast without asking us."""
         tensor, dtype = getattr(self, name), self._pinned.get(name)

@@ -1,5 +1,7 @@
 """Turnout as an `experts_implementation` of transformers. Importing this changes nothing there; `register` does."""
 
+from importlib.util import find_spec
+
 import torch
 from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
@@ -8,11 +10,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ...errors import bad_value, check_type
 from ...functional import apply_experts
 from ...nn import ExpertsModule
+from ...nn.distributed import spare_pinned_dtypes
 from ...nn.experts import BlockOption, needs_rounding
-from ...nn.hosts import HOSTS
+from ...nn.hosts import HOSTS, Loras
 from ...routing import Routing
 from ...tracing import refuse_jit_trace
-from ..huggingface import save_under_own_names
+from ..huggingface import follow_in_peft, register_with_peft, save_under_own_names
 from .experts import is_hooked, read_experts
 from .fast_path import run_directly
 from .loading import QUANTIZED, watch_loading
@@ -34,6 +37,9 @@ def register() -> None:
     ALL_FP8_EXPERTS_FUNCTIONS.register("turnout", _forward)
     watch_loading()
     watch_models()
+    spare_pinned_dtypes()
+    if find_spec("peft"):
+        register_with_peft()
 
 
 def quantize_experts(
@@ -65,6 +71,7 @@ def quantize_experts(
         setattr(model.config, QUANTIZED, format)
     prepare_experts(model)
     save_under_own_names(model)
+    follow_in_peft(model)
 
 
 def _as_module(module: torch.nn.Module) -> ExpertsModule:
@@ -72,10 +79,14 @@ def _as_module(module: torch.nn.Module) -> ExpertsModule:
 
 
 def _forward(
-    module: torch.nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: torch.nn.Module,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    loras: Loras | None = None,
 ) -> torch.Tensor:
-    if (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
+    if not loras and (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
         return out
     refuse_jit_trace()
     routing = Routing(top_k_index, top_k_weights)
-    return apply_experts(hidden_states, routing, read_experts(module), out_dtype=hidden_states.dtype)
+    return apply_experts(hidden_states, routing, read_experts(module, loras), out_dtype=hidden_states.dtype)

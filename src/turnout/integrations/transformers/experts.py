@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
-from ...nn.experts import lora_of
+from ...nn.experts import loras_of, whole_shape
+from ...nn.hosts import Loras
 from ...nn.members import buffers_of, children_of, parameters_of
 from ...tracing import needs_op
 from ...weights import Experts, Lora, Weight
@@ -31,21 +32,22 @@ def projection_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
     """Each projection's experts, outputs and inputs, with down last."""
     shapes, per_element = {}, _storage_of(module).values_per_element
     for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
-        data = getattr(module, name)
-        experts, outputs, inputs = (data.mT if module.is_transposed else data).shape
+        experts, *sides = whole_shape(getattr(module, name))
+        outputs, inputs = reversed(sides) if module.is_transposed else sides
         shapes[name] = experts, outputs, per_element * inputs
     return shapes
 
 
-def read_experts(module: Any) -> Experts:
+def is_quantized(module: Any) -> bool:
+    return _storage_of(module) is not _DENSE
+
+
+def read_experts(module: Any, loras: Loras | None = None) -> Experts:
     """Raises `NotImplementedError` for experts that Turnout would not compute exactly."""
     gate = read_gate(module)
-    read, adapter = _storage_of(module).read, children_of(module).get("adapter")
+    read, loras = _storage_of(module).read, loras_of(module, loras)
     first = "up_proj" if gate[0] == "up" else "gate_up_proj"
-    gate_up, down = (
-        read(module, first, lora_of(adapter, first)),
-        read(module, "down_proj", lora_of(adapter, "down_proj")),
-    )
+    gate_up, down = (read(module, first, loras.get(first)), read(module, "down_proj", loras.get("down_proj")))
     return Experts(gate_up, down, activation=activation_of(gate), layout=gate[0])
 
 
@@ -100,7 +102,7 @@ def _read_fp4(module: Any, name: str, lora: Lora | None) -> Weight:
 def _codes_and_scale(module: Any, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Each scale comes in a floating-point dtype, with the value that multiplies."""
     if "parametrizations" in children_of(module):
-        raise refusal(module, "PEFT adds its update to the codes and ignores their scales, unlike turnout.nn.add_lora")
+        raise refusal(module, "a parametrisation changes its codes, and ignores their scales")
     # transformers leaves both requiring gradients, and in the dtypes that the checkpoint has.
     data, scale = getattr(module, name).detach(), getattr(module, f"{name}_scale_inv").detach()
     if data.itemsize > 1:

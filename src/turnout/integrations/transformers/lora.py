@@ -1,18 +1,46 @@
-"""Shows `add_lora` the experts that go through transformers' hook."""
+"""What LoRA needs to know of transformers: the experts that go through its hook, and the models that it shards."""
 
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from ...errors import bad_value
+from ...nn.distributed import is_sharded
 from ...nn.hosts import Host, Site
-from .experts import is_hooked, projection_shapes
+from ..huggingface import runs_on_turnout
+from .experts import is_hooked, is_quantized, projection_shapes
 from .producers import ProducerQuantizer
 
 
 class HookedExperts(Host):
     def site(self, module: Any) -> Site | None:
-        return Site(module, projection_shapes(module), module.down_proj.device) if is_hooked(module) else None
+        if not is_hooked(module):
+            return None
+        shapes, device = projection_shapes(module), module.down_proj.device
+        return Site(module, shapes, device, is_quantized(module), module.is_transposed)
+
+    def pins(self, module: Any, name: str) -> bool:
+        return is_hooked(module) and is_quantized(module) and runs_on_turnout(module)
+
+    def can_shard(self, model: Any) -> bool:
+        """A `distributed_config` shards a model while it is loaded, so factors can only come afterwards."""
+        config = getattr(getattr(model, "config", None), "distributed_config", None)
+        if not isinstance(model, FSDPModule) or config is None or config.tp_size > 1:
+            return False
+        return not any(isinstance(module, FSDPModule) and hasattr(module, "base_layer") for module in model.modules())  # type: ignore[attr-defined]
+
+    def shard(self, model: Any, modules: list[torch.nn.Module]) -> None:
+        if not self.can_shard(model):
+            return
+        config, options = model.config.distributed_config, dict[str, Any]()
+        if config.fsdp_mixed_precision:
+            options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        if config.fsdp_cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy()
+        mesh = next(filter(is_sharded, model.parameters())).device_mesh
+        for module in modules:
+            fully_shard(module, mesh=mesh, ignored_params=set(filter(is_sharded, module.parameters())), **options)
 
     def check(self, module: torch.nn.Module) -> None:
         if is_hooked(module):
@@ -20,13 +48,18 @@ class HookedExperts(Host):
 
     def adapted(self, model: torch.nn.Module, modules: list[torch.nn.Module]) -> None:
         for module in filter(is_hooked, modules):
-            module.register_forward_pre_hook(_require_turnout)
+            module.register_forward_pre_hook(_guard_adapter)
         for module in model.modules():
             if isinstance(quantizer := getattr(module, "hf_quantizer", None), ProducerQuantizer):
                 quantizer.has_adapter = True
 
 
-def _require_turnout(module: Any, args: Any = None) -> None:
+def _guard_adapter(module: Any, args: Any) -> None:
+    if hasattr(module, "adapter"):  # PEFT may have taken it over
+        _require_turnout(module)
+
+
+def _require_turnout(module: Any) -> None:
     """Any other implementation would run, and leave the adapter out."""
     if (implementation := module.config._experts_implementation) != "turnout":
         raise bad_value("experts_implementation", "'turnout', which alone applies this LoRA", repr(implementation))

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ...nn import ExpertsModule
+from ..huggingface import follow_in_peft
 from .experts import is_hooked
 
 
@@ -36,6 +37,7 @@ def _check_new_model(model: PreTrainedModel) -> None:
 
 def _check_switch(model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:
     wanted = experts_implementation.values() if isinstance(experts_implementation, dict) else [experts_implementation]
+    follow_in_peft(model)
     if set(wanted) == {"turnout"}:
         _warn_of_unhooked_experts(model)
 

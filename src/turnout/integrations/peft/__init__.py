@@ -1,0 +1,19 @@
+"""Makes PEFT's LoRA on `target_parameters` a side path of the experts that Turnout runs.
+
+`turnout.integrations.transformers.register` calls `register` here, if PEFT is installed.
+"""
+
+from functools import cache
+
+from ...nn.hosts import HOSTS
+from .adapters import PeftAdapters
+from .patches import watch_peft
+
+__all__ = ["register"]
+
+
+@cache
+def register() -> None:
+    """Models whose experts Turnout does not run are not affected."""
+    HOSTS.append(PeftAdapters())
+    watch_peft()

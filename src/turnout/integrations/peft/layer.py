@@ -1,0 +1,92 @@
+"""PEFT's layer for one projection of the experts."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import layer as stock
+
+from ...errors import bad_value
+from ...nn.adapters import site_of
+from ...nn.hosts import Loras, Site
+from ...nn.peft_format import from_matrices
+from ...weights import Experts, Lora
+from ..huggingface import runs_on_turnout
+
+_UNAPPLIED = ("lora_dropout", "use_dora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens", "use_qalora")
+_STARTS = (True, False, "gaussian", "eva")  # the others read or change the base weights
+
+
+class ParamWrapper(stock.ParamWrapper):
+    """Hands its factors to the experts with each call, where PEFT's own would add BA to their weights.
+
+    All else is PEFT's, which finds these layers by the name of their class.
+    """
+
+    def forward(self, x: torch.Tensor, *args: Any, loras: Loras | None = None, **options: Any) -> torch.Tensor:
+        if not runs_on_turnout(self.get_base_layer()):
+            if self.site.is_quantized:
+                raise bad_value("experts_implementation", "'turnout', which alone applies this LoRA", "another")
+            return super().forward(x, *args, **options)
+        self._check_forward_args(x, *args, **options)
+        options.pop("adapter_names", None)
+        return self.base_layer(x, *args, loras=self._with_own(loras), **options)
+
+    def as_experts(self, loras: Loras | None = None) -> Experts:
+        """`turnout.nn.MoE` asks for this, and does not call its experts."""
+        return self.base_layer.as_experts(self._with_own(loras))
+
+    def _with_own(self, loras: Loras | None) -> Loras:
+        if self.disable_adapters and self.merged:
+            self.unmerge()
+        lora = None if self.disable_adapters or self.merged else active_lora(self)
+        return {**(loras or {}), **({} if lora is None else {self.parameter_name: lora})}
+
+    @property
+    def site(self) -> Site:
+        site = site_of(self.get_base_layer())
+        assert site is not None
+        return site
+
+    def get_param(self) -> torch.Tensor:
+        """PEFT takes the factors' sizes, device and dtype from this, and those of codes would mislead it."""
+        site = self.site
+        if not site.is_quantized:
+            return super().get_param()
+        return torch.empty((), dtype=torch.float32, device=site.device).expand(site.shapes[self.parameter_name])
+
+    def check_mergeable(self) -> None:
+        if self.site.is_quantized and len(self.lora_A):
+            raise NotImplementedError(
+                "LoRA is not merged into quantised experts, as rounding would lose most of it. Run the adapter as it "
+                "is, or save it and merge it into the dense model: load that with "
+                'quantization_config={"dequantize": True}, or without calling quantize_experts.'
+            )
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        self.check_mergeable()
+        super().merge(safe_merge, adapter_names)
+
+
+def active_lora(layer: stock.ParamWrapper, read: Any = lambda weight: weight) -> Lora | None:
+    """Several active adapters make one LoRA, with the sum of their ranks."""
+    loras = [
+        from_matrices(
+            read(layer.lora_A[name].weight), read(layer.lora_B[name].weight), layer.num_experts, layer.scaling[name]
+        )
+        for name in layer.active_adapters
+        if name in layer.lora_A
+    ]
+    if len(loras) < 2:
+        return loras[0] if loras else None
+    return Lora(torch.cat([lora.a for lora in loras], 1), torch.cat([lora.b * lora.scale for lora in loras], 2))
+
+
+def check_options(config: LoraConfig) -> None:
+    variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
+    for name in (*_UNAPPLIED, *variants):
+        if value := getattr(config, name, None):
+            raise bad_value(name, "it to be off, as LoRA on experts does not apply it", repr(value))
+    if config.init_lora_weights not in _STARTS:
+        raise bad_value("init_lora_weights", f"one of {_STARTS} for LoRA on experts", repr(config.init_lora_weights))

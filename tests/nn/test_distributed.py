@@ -1,0 +1,186 @@
+"""LoRA under FSDP2, DDP and transformers' `distributed_config`, on two ranks, against one process."""
+
+import copy
+import os
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.distributed import DistributedConfig
+
+from support.adapters import TOKENS, disturb, logits, lora_config, on_turnout
+from support.ranks import Ranks
+from support.tiny_models import HIDDEN, build
+from turnout import Router, testing
+from turnout.convert.prepare import pack
+from turnout.formats import QUANTIZED
+from turnout.integrations.transformers import quantize_experts, register
+from turnout.nn import MoE, add_lora, load_lora, save_lora
+from turnout.nn.distributed import gathered, is_sharded
+
+register()
+BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+packing = mock.patch("turnout.nn.experts.prepare", pack)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    started = Ranks(2, tmp_path_factory.mktemp("ranks"))
+    yield started
+    started.stop()
+
+
+def shard(model, parts=(), **options):
+    for part in (*parts, model):
+        fully_shard(part, mesh=init_device_mesh("cpu", (2,)), **options)
+    return model
+
+
+def assert_same_gradients(model, alone, limit):
+    """Sums of bf16 values that the ranks round one by one cannot be closer than bf16 is."""
+    pairs = [(a, b) for a, b in zip(model.parameters(), alone.parameters(), strict=True) if b.requires_grad]
+    assert any(expected.grad.any() for _, expected in pairs)
+    for ours, expected in pairs:
+        assert (gathered(ours.grad) - expected.grad).norm() <= limit * expected.grad.norm()
+
+
+def new_moe(format, is_prepared):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(MoE(HIDDEN, 128, 3, Router(2), shared_size=64, choice_bias=True, dtype=torch.bfloat16))
+    if format != "dense":
+        model[0].experts.quantize(format, zero_point=format == "int4").shared.quantize(format)
+    if is_prepared:
+        with packing:
+            model[0].experts.prepare()
+    return model
+
+
+def train_a_moe(format, is_prepared, way, folder):
+    fresh, x = new_moe(format, is_prepared), testing.random_rows(16, HIDDEN).view(2, 8, HIDDEN)
+    alone = copy.deepcopy(fresh)
+    add_lora(alone, 4)
+    model = copy.deepcopy(disturb(alone))
+    if way == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        shard(model, model, mp_policy=BF16 if way == "bf16" else MixedPrecisionPolicy())
+    mine, expected = model(x[dist.get_rank()]), [alone(each) for each in x]
+    assert torch.equal(mine, expected[dist.get_rank()])
+    mine.float().square().sum().backward()
+    (torch.cat(expected).float().square().sum() / 2).backward()
+    assert_same_gradients(model, alone, 0.01 if way == "bf16" else 1e-6)
+    if way == "ddp":
+        return
+
+    with torch.no_grad():
+        model(x[0])
+    save_lora(model, folder)
+    with pytest.raises(FileExistsError):
+        save_lora(model, folder)
+    load_lora(fresh, folder)
+    torch.testing.assert_close(fresh.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+    saved = copy.deepcopy(get_model_state_dict(model))
+    for name, whole in alone.state_dict().items():  # gloo cannot gather FP8
+        held = whole if name.endswith("correction_bias") else (*whole.chunk(2), whole[:0])[dist.get_rank()]
+        assert saved[name].shape == whole.shape
+        assert torch.equal((saved[name].to_local() if is_sharded(saved[name]) else saved[name]).float(), held.float())
+    for parameter in model.parameters():
+        parameter.detach().to_local().zero_()
+    set_model_state_dict(model, saved)
+    assert torch.equal(model(x[0]), expected[0])
+
+
+@pytest.mark.parametrize(("way", "is_prepared"), [("fsdp", False), ("bf16", True), ("ddp", False)])
+@pytest.mark.parametrize("format", ["dense", *QUANTIZED])
+def test_add_lora_over_every_format(ranks, tmp_path, format, way, is_prepared):
+    ranks.run(train_a_moe, format, is_prepared, way, tmp_path)
+
+
+def step_both(model, alone, limit):
+    mine = TOKENS[dist.get_rank(), None]
+    model(input_ids=mine, labels=mine, use_cache=False).loss.backward()
+    for each in TOKENS[:, None]:
+        (alone(input_ids=each, labels=each, use_cache=False).loss / 2).backward()
+    assert_same_gradients(model, alone, limit)
+
+
+def train_with_peft(format, folder):
+    base = on_turnout(build("granitemoe"))
+    with packing:
+        quantize_experts(base, format)
+    alone = disturb(peft.get_peft_model(copy.deepcopy(base), lora_config()))
+    model = copy.deepcopy(alone)
+    shard(model, model.get_base_model().model.layers, mp_policy=BF16)
+    for each in alone.parameters():  # as the policy has them
+        each.data = each.data.bfloat16() if each.requires_grad else each.data
+    step_both(model, alone, 0.01)
+    with model.disable_adapter():
+        assert torch.equal(logits(model), logits(base))
+    model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    assert torch.equal(
+        logits(peft.PeftModel.from_pretrained(base, folder, autocast_adapter_dtype=False)), logits(alone)
+    )
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "int4"])
+def test_peft_under_a_bf16_policy(ranks, tmp_path, format):
+    ranks.run(train_with_peft, format, tmp_path)
+
+
+def load(folder, **options):
+    os.environ |= {"RANK": str(dist.get_rank()), "LOCAL_RANK": str(dist.get_rank()), "WORLD_SIZE": "2"}
+    config = {"distributed_config": DistributedConfig(**options)} if options else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation="turnout", dtype=torch.float32, **config
+    )
+
+
+def train_with_a_distributed_config(folder, way):
+    model, alone = load(folder, fsdp_size=2), load(folder)
+    torch.manual_seed(dist.get_rank())  # the ranks need not agree on how factors start
+    if way == "add_lora":
+        add_lora(model, 2)
+        save_lora(model, folder / way)
+        load_lora(alone, folder / way)
+    else:
+        model = peft.get_peft_model(model, lora_config(init_lora_weights=False))
+        model.save_pretrained(folder / way, is_main_process=dist.get_rank() == 0)
+        dist.barrier()
+        alone = peft.PeftModel.from_pretrained(alone, folder / way, is_trainable=True)
+        again = peft.PeftModel.from_pretrained(load(folder, fsdp_size=2), folder / way)
+        testing.assert_rows_close(logits(again), logits(alone), limit=1e-4)
+    step_both(model, alone, 1e-4)
+
+
+@pytest.mark.parametrize("way", ["add_lora", "peft"])
+def test_a_distributed_config_shards_new_factors(ranks, tmp_path, way):
+    build("qwen3_moe").save_pretrained(tmp_path)
+    ranks.run(train_with_a_distributed_config, tmp_path, way)
+
+
+def add_too_late(folder):
+    models = [
+        shard(load(folder)),
+        load(folder, tp_size=2),
+        load(folder, tp_size=2, enable_expert_parallel=True),
+    ]
+    for model in models:
+        with pytest.raises(NotImplementedError, match="is distributed already"):
+            add_lora(model, 2)
+        with pytest.raises(NotImplementedError, match="is distributed already"):
+            peft.get_peft_model(model, lora_config())
+    with pytest.raises(NotImplementedError, match="is distributed already"):
+        add_lora(torch.nn.parallel.DistributedDataParallel(load(folder)), 2)
+
+
+def test_factors_that_nothing_would_synchronise_are_refused(ranks, tmp_path):
+    build("qwen3_moe").save_pretrained(tmp_path)
+    ranks.run(add_too_late, tmp_path)
