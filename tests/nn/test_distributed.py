@@ -13,10 +13,12 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.distributed import DistributedConfig
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from support.adapters import TOKENS, disturb, logits, lora_config, on_turnout
+from support.compressed import EXPERTS, group, save_compressed
 from support.ranks import Ranks
-from support.tiny_models import HIDDEN, build
+from support.tiny_models import HIDDEN, build, save_quantized
 from turnout import Router, testing
 from turnout.convert.prepare import pack
 from turnout.formats import QUANTIZED
@@ -135,11 +137,12 @@ def test_peft_under_a_bf16_policy(ranks, tmp_path, format):
     ranks.run(train_with_peft, format, tmp_path)
 
 
-def load(folder, **options):
+@mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # it would expand FP8
+def load(folder, dtype=torch.float32, **options):
     os.environ |= {"RANK": str(dist.get_rank()), "LOCAL_RANK": str(dist.get_rank()), "WORLD_SIZE": "2"}
     config = {"distributed_config": DistributedConfig(**options)} if options else {}
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, experts_implementation="turnout", dtype=torch.float32, **config
+        folder, experts_implementation="turnout", dtype=dtype, **config
     )
 
 
@@ -160,10 +163,43 @@ def train_with_a_distributed_config(folder, way):
     step_both(model, alone, 1e-4)
 
 
-@pytest.mark.parametrize("way", ["add_lora", "peft"])
-def test_a_distributed_config_shards_new_factors(ranks, tmp_path, way):
-    build("qwen3_moe").save_pretrained(tmp_path)
+CHECKPOINTS = {
+    "dense": lambda folder: build("qwen3_moe").save_pretrained(folder),
+    "mxfp4": lambda folder: save_quantized(folder, "gpt_oss", "mxfp4"),
+    "fp8": lambda folder: save_quantized(folder, "qwen3_moe", "fp8_block"),
+    "int4": lambda folder: save_compressed(
+        build("qwen3_moe"), folder, [group("W4A16", EXPERTS, "re:.*q_proj", group_size=32)]
+    ),
+    "nvfp4": lambda folder: save_compressed(build("qwen3_moe"), folder, [group("NVFP4A16")]),
+}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "way"), [("dense", "add_lora"), ("int4", "add_lora"), *((each, "peft") for each in CHECKPOINTS)]
+)
+def test_a_distributed_config_shards_new_factors(ranks, tmp_path, checkpoint, way):
+    CHECKPOINTS[checkpoint](tmp_path)
     ranks.run(train_with_a_distributed_config, tmp_path, way)
+
+
+def train_in_mixed_precision(folder):
+    with packing:
+        model, alone = (
+            load(folder, torch.bfloat16, fsdp_size=2, fsdp_mixed_precision=True),
+            load(folder, torch.bfloat16),
+        )
+    torch.manual_seed(0)  # each rank saves and loads a copy of one adapter
+    add_lora(alone, 2)
+    save_lora(disturb(alone), folder / str(dist.get_rank()))
+    load_lora(model, folder / str(dist.get_rank()))
+    step_both(model, alone, 0.01)
+    with pytest.raises(NotImplementedError, match="These experts are sharded"):
+        model.model.layers[0].mlp.experts.prepare()
+
+
+def test_a_distributed_config_with_mixed_precision(ranks, tmp_path):
+    CHECKPOINTS["nvfp4"](tmp_path)
+    ranks.run(train_in_mixed_precision, tmp_path)
 
 
 def add_too_late(folder):

@@ -14,7 +14,7 @@ from ..functional import apply_experts
 from ..routing import Routing
 from ..tracing import refuse_jit_trace
 from ..weights import Experts, Lora, Weight, has_lora, projections
-from .distributed import on_shards, spare_pinned_dtypes
+from .distributed import is_sharded, on_shards, spare_pinned_dtypes
 from .hosts import Loras
 from .members import children_of
 from .pinned import PinnedDtypes
@@ -99,7 +99,9 @@ class ExpertsModule(PinnedDtypes):
         return f"{count} experts, {hidden} x {intermediate}, {self._format}, {self._options['activation'].name}"
 
     def _routed(self) -> Experts:
-        """Without the shared expert, the placement and LoRA."""
+        """Without the shared expert, the placement and LoRA, for converting them."""
+        if any(map(is_sharded, self._tensors().values())):
+            raise NotImplementedError("These experts are sharded: quantise or prepare them before fully_shard")
         return self._experts_of(self._tensors(), self._format)
 
     def _experts_of(self, tensors: dict[str, torch.Tensor], format: str) -> Experts:

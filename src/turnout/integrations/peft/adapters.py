@@ -106,7 +106,7 @@ def adopt(model: torch.nn.Module, configs: dict[str, Any], adapter: str, loras: 
         place = paths[sites[path].module]
         for name, lora in each.items():
             rank, target = lora.a.shape[1], target_of(path, name)
-            alpha = lora.scale * (rank**0.5 if config.use_rslora else rank)
+            alpha: Any = lora.scale * (rank**0.5 if config.use_rslora else rank)
             ranks[re.escape(target)], alphas[re.escape(target)] = rank, alpha
             targets.append(target)
             layer = ParamWrapper(model.get_submodule(place), adapter, name, config=config, r=rank, lora_alpha=alpha)

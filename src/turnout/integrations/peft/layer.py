@@ -35,7 +35,7 @@ class ParamWrapper(stock.ParamWrapper):
 
     def as_experts(self, loras: Loras | None = None) -> Experts:
         """`turnout.nn.MoE` asks for this, and does not call its experts."""
-        return self.base_layer.as_experts(self._with_own(loras))
+        return self.base_layer.as_experts(self._with_own(loras))  # type: ignore[operator]
 
     def _with_own(self, loras: Loras | None) -> Loras:
         if self.disable_adapters and self.merged:

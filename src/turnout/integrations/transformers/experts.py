@@ -28,6 +28,12 @@ def is_hooked(module: torch.nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
+def is_split(config: Any) -> bool:
+    """Whether the ranks compute different parts of the model. Under FSDP each computes the whole."""
+    distributed = getattr(config, "distributed_config", None)
+    return distributed is not None and max(distributed.tp_size or 1, distributed.pp_size or 1) > 1
+
+
 def projection_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
     """Each projection's experts, outputs and inputs, with down last."""
     shapes, per_element = {}, _storage_of(module).values_per_element

@@ -22,7 +22,7 @@ from transformers.utils import cached_file
 from ...checkpoints.files import MODELOPT_CONFIG
 from ...checkpoints.quantization import read_quantization
 from ...checkpoints.reading import naming, read_json
-from .experts import is_hooked
+from .experts import is_hooked, is_split
 from .mxfp4 import Mxfp4Quantizer
 from .producers import ProducerQuantizer, TranslatedConfig
 from .quantizer import ExpertsQuantizer
@@ -108,7 +108,7 @@ def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> 
     if quantizer is None:
         return None
     unbuilt = [name for name in ("use_kernels", "kernel_config") if request.options.get(name)]
-    unbuilt += ["a distributed_config"] * (getattr(config, "distributed_config", None) is not None)
+    unbuilt += ["tensor or pipeline parallelism"] * is_split(config)
     unbuilt += ["DeepSpeed ZeRO-3"] * (isinstance(quantizer, ProducerQuantizer) and is_deepspeed_zero3_enabled())
     if unbuilt:
         raise NotImplementedError(f"Turnout does not load quantised experts with {' or '.join(unbuilt)}")

@@ -9,7 +9,7 @@ from ...errors import bad_value
 from ...nn.distributed import is_sharded
 from ...nn.hosts import Host, Site
 from ..huggingface import runs_on_turnout
-from .experts import is_hooked, is_quantized, projection_shapes
+from .experts import is_hooked, is_quantized, is_split, projection_shapes
 from .producers import ProducerQuantizer
 
 
@@ -25,10 +25,11 @@ class HookedExperts(Host):
 
     def can_shard(self, model: Any) -> bool:
         """A `distributed_config` shards a model while it is loaded, so factors can only come afterwards."""
-        config = getattr(getattr(model, "config", None), "distributed_config", None)
-        if not isinstance(model, FSDPModule) or config is None or config.tp_size > 1:
+        config = getattr(model, "config", None)
+        if getattr(config, "distributed_config", None) is None or is_split(config):
             return False
-        return not any(isinstance(module, FSDPModule) and hasattr(module, "base_layer") for module in model.modules())  # type: ignore[attr-defined]
+        sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        return bool(sharded) and not any(hasattr(module, "base_layer") for module in sharded)  # PEFT's second adapter
 
     def shard(self, model: Any, modules: list[torch.nn.Module]) -> None:
         if not self.can_shard(model):

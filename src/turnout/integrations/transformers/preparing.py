@@ -7,6 +7,7 @@ import torch
 from transformers.utils import is_accelerate_available
 
 from ...nn import ExpertsModule
+from ...nn.distributed import is_sharded
 
 
 def prepare_experts(model: torch.nn.Module) -> None:
@@ -15,7 +16,9 @@ def prepare_experts(model: torch.nn.Module) -> None:
     if model.dtype not in (torch.bfloat16, torch.float16):  # prepared weights take no other x
         return
     for module in model.modules():
-        if isinstance(module, ExpertsModule) and not any(each.is_meta for each in module.parameters()):
+        if isinstance(module, ExpertsModule) and not any(
+            each.is_meta or is_sharded(each) for each in module.parameters()
+        ):
             module.prepare()
 
 

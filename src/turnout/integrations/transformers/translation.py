@@ -36,9 +36,10 @@ _EXPAND = 'quantization_config={"dequantize": True} expands them'
 
 @dataclass
 class _Lazy:
-    """transformers reads each value of a state dict as `value[...]`."""
+    """transformers reads each value of a state dict as `value[...]`, or asks for its shape and reads a shard."""
 
     make: Callable[[], torch.Tensor]
+    get_shape: Callable[[], list[int]]
 
     def __getitem__(self, index: Any) -> Any:
         return self.make()[index]
@@ -64,7 +65,10 @@ class QuantizedLinear(NamedTuple):
     def state_dict(self) -> dict[str, Any]:
         """That of the layer before it was quantised."""
         bias = {f"{self.name}.bias": self.tensors["bias"]} if "bias" in self.tensors else {}
-        return {f"{self.name}.weight": _Lazy(self._expand), **bias}
+        return {f"{self.name}.weight": _Lazy(self._expand, self._shape), **bias}
+
+    def _shape(self) -> list[int]:
+        return list(self.weight("meta").shape[0 if self.is_stack else 1 :])
 
     def _expand(self) -> torch.Tensor:
         values = dequantize(self.weight(), dtype=torch.float32)  # transformers rounds it to the model's dtype
@@ -116,7 +120,10 @@ class QuantizedExperts:
         return [linear.name for linears in self._parts for linear in linears]
 
     def state_dict(self) -> dict[str, _Lazy]:
-        return {name: _Lazy(partial(self._take, name)) for name in self.empty.state_dict()}
+        return {
+            name: _Lazy(partial(self._take, name), partial(list, each.shape))
+            for name, each in self.empty.state_dict().items()
+        }
 
     def _take(self, name: str) -> torch.Tensor:
         """transformers asks for each once, from several threads."""
