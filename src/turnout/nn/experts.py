@@ -1,6 +1,8 @@
 """An `Experts` as a module: its tensors are parameters, named and saved as checkpoints have them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,6 +23,7 @@ from .pinned import PinnedDtypes
 
 _FROZEN = (*QUANTIZED, *PACKED)
 BlockOption = tuple[int | None, int | None] | None
+_saves_prepared = ContextVar("saves_prepared", default=True)
 
 
 class ExpertsModule(PinnedDtypes):
@@ -157,7 +160,8 @@ class ExpertsModule(PinnedDtypes):
         if self._format in PACKED:
             for name in self._names:
                 del destination[prefix + name]
-            destination.update({prefix + name: each for name, each in self._unpacked().items()})
+            if _saves_prepared.get():
+                destination.update({prefix + name: each for name, each in self._unpacked().items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         saved = self._saved()
@@ -183,6 +187,16 @@ class ExpertsModule(PinnedDtypes):
         if len(tensors) < len(names):
             tensors = self._unpacked() | tensors
         return on_shards(lambda held: _tensors_of(pack(self._experts_of(held, stored_name(self._format)))), tensors)
+
+
+@contextmanager
+def without_prepared_weights() -> Iterator[None]:
+    """Leaves them out of state dicts. Their copy doubles the memory, in vain if only an adapter is saved."""
+    token = _saves_prepared.set(False)
+    try:
+        yield
+    finally:
+        _saves_prepared.reset(token)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

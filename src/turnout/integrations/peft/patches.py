@@ -14,7 +14,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from ...errors import bad_value
 from ...nn.adapters import check_unsharded, find_sites, site_of
 from ...nn.distributed import is_sharded, reshard
-from ...nn.experts import loras_of
+from ...nn.experts import loras_of, without_prepared_weights
 from ...nn.hosts import Site
 from ...nn.peft_format import is_targeted, target_of
 from ..huggingface import runs_on_turnout
@@ -29,8 +29,8 @@ def watch_peft() -> None:
     _wrap(BaseTuner, "_inject_parameters", _inject_parameters)
     _wrap(BaseTuner, "_check_merge_allowed", _check_merge)
     _wrap(PeftModel, "__init__", _check_new_model)
-    _wrap(PeftModel, "save_pretrained", _check_first)
-    _wrap(PeftModel, "disable_adapter", _check_first)
+    _wrap(PeftModel, "save_pretrained", _save)
+    _wrap(PeftModel, "disable_adapter", _disable)
     _wrap(LoraModel, "_create_new_module", _create_layer, staticmethod)
     _wrap(PeftConfigMixin, "from_peft_type", _read_config, classmethod)
 
@@ -155,9 +155,15 @@ def _check_new_model(stock: Any, model: Any, *args: Any, **options: Any) -> None
     _refuse_strays(model)
 
 
-def _check_first(stock: Any, model: Any, *args: Any, **options: Any) -> Any:
+def _save(stock: Any, model: Any, *args: Any, **options: Any) -> None:
     _refuse_strays(model)
-    return stock(model, *args, **options)
+    with without_prepared_weights():
+        stock(model, *args, **options)
+
+
+def _disable(stock: Any, model: Any) -> Any:
+    _refuse_strays(model)
+    return stock(model)
 
 
 def _refuse_strays(model: torch.nn.Module) -> None:
