@@ -102,7 +102,7 @@ def test_over_a_quantised_checkpoint(tmp_path, monkeypatch, model_type, format):
     ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="turnout", dtype=dtype)
     ours = ours.to(torch.float32) if dtype != torch.float32 else ours
     assert any(each.itemsize == 1 for each in ours.parameters())
-    monkeypatch.setattr(ExpertsModule, "_unpacked", None)  # saving an adapter must not copy the weights
+    monkeypatch.setattr(ExpertsModule, "_unpacked", None)  # saving or loading an adapter must not copy the weights
     assert_interchangeable(ours, dense, tmp_path, monkeypatch)
 
 

@@ -30,6 +30,7 @@ def watch_peft() -> None:
     _wrap(BaseTuner, "_check_merge_allowed", _check_merge)
     _wrap(PeftModel, "__init__", _check_new_model)
     _wrap(PeftModel, "save_pretrained", _save)
+    _wrap(PeftModel, "load_adapter", _load)
     _wrap(PeftModel, "disable_adapter", _disable)
     _wrap(LoraModel, "_create_new_module", _create_layer, staticmethod)
     _wrap(PeftConfigMixin, "from_peft_type", _read_config, classmethod)
@@ -159,6 +160,11 @@ def _save(stock: Any, model: Any, *args: Any, **options: Any) -> None:
     _refuse_strays(model)
     with without_prepared_weights():
         stock(model, *args, **options)
+
+
+def _load(stock: Any, *args: Any, **options: Any) -> Any:
+    with without_prepared_weights():
+        return stock(*args, **options)
 
 
 def _disable(stock: Any, model: Any) -> Any:
