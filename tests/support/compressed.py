@@ -1,7 +1,11 @@
 """Checkpoints that compressed-tensors quantises, packs and describes, and that it reads back."""
 
+import json
+from collections import defaultdict
+
 import torch
 from compressed_tensors import ModelCompressor
+from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import (
     QuantizationConfig,
     QuantizationScheme,
@@ -9,6 +13,7 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from compressed_tensors.utils.match import is_match
 from safetensors.torch import load_file, save_file
 
 EXPERTS = r"re:.*experts?\."  # routed and shared
@@ -78,3 +83,19 @@ def _calibrate(linear):
     for name in ("input_scale", "input_global_scale"):
         if hasattr(linear, name):
             getattr(linear, name).fill_(0.5)
+
+
+def read_compressed(folder):
+    """The weight of each quantised layer in a checkpoint, as compressed-tensors matches and expands it."""
+    config = QuantizationConfig.model_validate(json.loads((folder / "config.json").read_text())["quantization_config"])
+    modules, linear, values = defaultdict(dict), torch.nn.Linear(1, 1), {}
+    for file in folder.glob("*.safetensors"):
+        for key, tensor in load_file(file).items():
+            name, _, leaf = key.rpartition(".")
+            modules[name][leaf] = tensor
+    for name, tensors in modules.items():
+        for scheme in config.config_groups.values():
+            if is_match(name, linear, scheme.targets, config.ignore):
+                compressor = BaseCompressor.get_value_from_registry(scheme.format)
+                values[name] = compressor.decompress(tensors, scheme)["weight"]
+    return values

@@ -13,12 +13,14 @@ from .files import Checkpoint
 from .quantization import CODES, PLAIN, Scheme, is_plain
 
 ROUTERS = ("gate", "router", "router.layer", "router.proj")
+BESIDE_THE_ROUTER = ("bias", "e_score_correction_bias", "tid2eid")
 # Only the decoder's layers, and not those of a draft model or a vision tower.
 _LAYER = r"(?:(?:model|language_model|backbone)\.)*(?:layers|blocks)\.(\d+)\."
 _ROUTER_NAME = re.compile(
     rf"({_LAYER}(?:(?:mlp|block_sparse_moe|ffn|feed_forward|mixer)\.)?)(?:{'|'.join(ROUTERS)})\.(?:{'|'.join(CODES)})"
 )
 _LOOSE_PARTS = ("router.", "experts.", "pre_feedforward_layernorm_2.")  # of Gemma 4's block, which is no module
+_ADAPTER = "experts.adapter."  # factors that are saved beside the weights, for a trainer to resume from
 # A stack of experts is a parameter, whose other tensors lie beside it under its name and a suffix.
 _STACK = re.compile(r"(experts\.(?:gate_up|up|down)_proj)(?:_(\w+))?")
 _SUFFIXES = {None: "weight", "blocks": "weight", "scales": "weight_scale", "scale_inv": "weight_scale_inv"}
@@ -29,19 +31,26 @@ class StoredLinear(NamedTuple):
     weight: Weight  # on the CPU, and perhaps a view of the mapped file, of which only touched pages get read
 
 
+def moe_prefixes(checkpoint: Checkpoint) -> dict[int, str]:
+    """What the names of each MoE block's tensors begin with, by its layer."""
+    listing, files = checkpoint.locate_tensors()
+    prefixes = {int(match[2]): match[1] for match in map(_ROUTER_NAME.fullmatch, files) if match}
+    if not prefixes:
+        raise ValueError(f"{listing}: none of its {len(files)} tensors is the router of an MoE block")
+    return prefixes
+
+
 class MoeBlock:
     def __init__(self, checkpoint: Checkpoint, layer: int, device: torch.device) -> None:
         self._listing, files = checkpoint.locate_tensors()
-        prefixes = {int(match[2]): match[1] for match in map(_ROUTER_NAME.fullmatch, files) if match}
-        if not prefixes:
-            raise ValueError(f"{self._listing}: none of its {len(files)} tensors is the router of an MoE block")
+        prefixes = moe_prefixes(checkpoint)
         if layer not in prefixes:
             raise bad_value("layer", f"one that has experts in {checkpoint.source} ({_list(sorted(prefixes))})", layer)
         self._checkpoint, self._prefix, self.device = checkpoint, prefixes[layer], device
         parts = _LOOSE_PARTS if self._prefix.endswith(f".{layer}.") else ("",)
         starts = tuple(self._prefix + part for part in parts)
         self._files = {name.removeprefix(self._prefix): file for name, file in files.items() if name.startswith(starts)}
-        self._unread = set(self._files)
+        self._unread = {name for name in self._files if not name.startswith(_ADAPTER)}
         self._modules_tensors: dict[str, dict[str, str]] = defaultdict(dict)
         for name in self._files:
             stack = _STACK.fullmatch(name)
@@ -92,10 +101,10 @@ class MoeBlock:
         prefixes = tuple(f"{module}." for module in modules)
         self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
-    def check_all_read(self) -> None:
-        """A shared expert of size 0 leaves empty tensors."""
+    def check_all_read(self, starts: tuple[str, ...] = ("",)) -> None:
+        """Of the names with one of those starts. A shared expert of size 0 leaves empty tensors."""
         for name in sorted(self._unread):
-            if self._read(name).numel():
+            if name.startswith(starts) and self._read(name).numel():
                 raise self.error(name, "a tensor that this architecture is not known to have")
 
     def error(self, name: str, problem: object) -> ValueError:

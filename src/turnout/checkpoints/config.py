@@ -16,6 +16,7 @@ class CheckpointConfig(NamedTuple):
     architecture: Architecture
     quantization: ProducerConfig | None
     weights_file: str | None
+    model_type: str  # of the decoder
 
 
 class _Outline(msgspec.Struct):
@@ -41,7 +42,8 @@ def read_config(path: Path) -> CheckpointConfig:
         model = parse(fields, ARCHITECTURES[model_type], where)
         stated = outline.quantization_config or fields.get("quantization_config")
         quantization = read_quantization(stated, expert_dtype=model.expert_dtype) if stated else None
-        return CheckpointConfig(model.architecture(), quantization, _weights_file(outline.transformers_weights))
+        weights_file = _weights_file(outline.transformers_weights)
+        return CheckpointConfig(model.architecture(), quantization, weights_file, model_type)
 
 
 def _weights_file(name: str | None) -> str | None:

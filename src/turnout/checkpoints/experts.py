@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from ..convert.sharding import Share, cut, held_experts, join
-from ..weights import Experts, Placement, projections
+from ..formats import STORED
+from ..formats.parts import OUTPUTS
+from ..weights import Experts, Placement, Weight, projections
 from .architectures import Architecture
 from .block import MoeBlock, StoredLinear
 from .quantization import fuse_gate_up
 
 SHARED = ("shared_experts", "shared_expert")
+ROUTED = ("experts.", "input_linear.", "output_linear.")  # how the names of their tensors begin
 _GATE, _UP, _DOWN = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 _STACKED_GATE_UP = ("experts.gate_up_proj", "experts.up_proj", "input_linear")
 _STACKED_DOWN = ("experts.down_proj", "output_linear")
@@ -34,6 +38,30 @@ def read_routed(block: MoeBlock, architecture: Architecture, count: int, hidden:
         map(_fused, _read_each(block, architecture, modules[held])), len(modules[held]), block.device
     )
     return replace(routed, placement=replace(placement, offset=held.start, adds_shared=share.rank == 0))
+
+
+def each_routed(block: MoeBlock, architecture: Architecture, count: int, hidden: int) -> Iterator[Experts]:
+    """One expert at a time, with gate and up in one weight, and perhaps as views of the file."""
+    if block.find_linear(*_STACKED_GATE_UP, *_STACKED_DOWN):
+        whole = _read_stacks(block, architecture, hidden)
+        yield from (whole.map(partial(one_expert, number=number)) for number in range(whole.num_experts))
+    else:
+        for expert in _read_each(block, architecture, [f"experts.{number}" for number in range(count)]):
+            yield replace(expert, gate_up=fuse_in_one(*expert.gate_up)) if isinstance(expert.gate_up, tuple) else expert
+    block.check_all_read(ROUTED)
+
+
+def one_expert(weight: Weight, number: int) -> Weight:
+    return weight.map(lambda tensor: tensor[number : number + 1])
+
+
+def fuse_in_one(gate: Weight, up: Weight) -> Weight:
+    """Blocks shrink until one ends with the gate."""
+    rows = gate.shape[1]
+    finer = (each.with_parts(STORED[each.format].cut(each.parts, OUTPUTS, slice(0, rows), rows)) for each in (gate, up))
+    fused = fuse_gate_up(*finer)
+    assert isinstance(fused, Weight)
+    return fused
 
 
 def read_shared(block: MoeBlock, architecture: Architecture) -> Experts | None:

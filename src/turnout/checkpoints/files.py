@@ -1,6 +1,7 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub. Each is fetched and opened when first needed."""
 
 import os
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ from .schemas import parse
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+_WEIGHTS = ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "onnx", "index.json")
 
 
 class _Index(msgspec.Struct):
@@ -34,6 +36,9 @@ class _Folder:
 
     def fetch(self, file: str) -> Path:
         return existing(self._path / file)
+
+    def folder(self, without: list[str]) -> Path:
+        return self._path
 
 
 class Checkpoint:
@@ -78,6 +83,18 @@ class Checkpoint:
             return self._open(file).get_tensor(name)
         except SafetensorError as error:
             raise ValueError(f"{self._files.fetch(file)}: cannot read {name} ({error})") from error
+
+    def close(self) -> None:
+        """Pages that were read count as this process's memory until their files are closed. Reading opens them again."""
+        self._opened.clear()
+
+    def other_files(self) -> dict[str, Path]:
+        """Those at the top that hold no weights, such as the tokenizer's, and its chat templates."""
+        without = [".*", *(f"*.{ending}" for ending in _WEIGHTS)]
+        folder = self._files.folder(without)
+        paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+        wanted = (path for path in paths if not path.is_dir() and not any(fnmatch(path.name, each) for each in without))
+        return {path.relative_to(folder).as_posix(): existing(path) for path in sorted(wanted)}
 
     def _usual_listing(self) -> str:
         for look in (self._files.at_hand, self._files.find):  # so that a cached model needs no request

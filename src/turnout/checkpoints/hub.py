@@ -34,6 +34,10 @@ class HubFiles:
             raise self._error(file, "no such file")
         return path
 
+    def folder(self, without: list[str]) -> Path:
+        """With every file but those that match one of the wildcards."""
+        return Path(hub.snapshot_download(self._repository, revision=self._revision, ignore_patterns=without))
+
     def _download(self, file: str) -> Path | None:
         try:
             return Path(hub.hf_hub_download(self._repository, file, revision=self._revision))

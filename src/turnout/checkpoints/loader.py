@@ -11,13 +11,12 @@ from ..dispatch.checks import check_route
 from ..formats import dense
 from ..routing import Gating
 from .architectures import Architecture
-from .block import ROUTERS, MoeBlock
+from .block import BESIDE_THE_ROUTER, ROUTERS, MoeBlock
 from .experts import read_routed, read_shared
 from .files import Checkpoint
 from .layer import IDS, LoadedLayer
 
 _CHOICE_BIAS = ("gate.e_score_correction_bias", "gate.bias", "e_score_correction_bias")
-_BESIDE_THE_ROUTER = ("bias", "e_score_correction_bias", "tid2eid")
 
 
 def read_layer(checkpoint: Checkpoint, layer: int, device: torch.device, share: Share | None) -> LoadedLayer:
@@ -72,7 +71,7 @@ def _read_routing(block: MoeBlock, architecture: Architecture, router_weight: to
 
 def _load_matrix(block: MoeBlock, module: str) -> torch.Tensor:
     """A small linear layer's weight. Logits are computed in fp32, so a quantised one is expanded to that."""
-    weight = block.linear(module, apart=_BESIDE_THE_ROUTER).weight
+    weight = block.linear(module, apart=BESIDE_THE_ROUTER).weight
     if weight.shape[0] != 1:
         raise block.error(module, f"expected a matrix, got shape {list(weight.shape)}")
     values = weight.decode(0, torch.float32) if weight.is_quantized else weight.data[0]

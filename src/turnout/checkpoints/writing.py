@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,3 +33,35 @@ def replace_files(folder: Path, writers: Mapping[str, Callable[[Path], object]])
             note.replace(folder / last)
         for name in writers:
             (new / name).replace(folder / name)
+
+
+def check_new_folder(folder: Path) -> None:
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        was_killed = folder.is_dir() and any(folder.glob(".unfinished-*"))
+        advice = "it holds an unfinished result, so delete it" if was_killed else "name another"
+        raise FileExistsError(f"{folder} exists, and is not an empty folder; {advice}")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Gives a folder to fill. If all goes well its files move to `folder`, which must be empty or absent.
+
+    The config moves last, so that whatever is left by a process that was killed does not load.
+    """
+    check_new_folder(folder)
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with TemporaryDirectory(prefix=".unfinished-", dir=folder) as scratch:
+            yield Path(scratch)
+            paths = sorted(Path(scratch).iterdir(), key=lambda path: path.name == "config.json")
+            for path in filter(Path.is_file, paths):
+                shutil.copymode(paths[-1], path)  # safetensors makes its files private
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            for path in paths:
+                path.rename(folder / path.name)
+    except BaseException:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+        raise

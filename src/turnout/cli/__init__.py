@@ -15,15 +15,16 @@ from .. import __version__
 from ..compat.flashinfer.solution import solution
 from ..dryrun.explain import explain
 from ..errors import bad_value, check_choice
+from ..formats import QUANTIZED
 from . import report
 from .baseline import Baseline
 from .measurement import Measurement, measure
 from .outputs import check_output, write_output
 from .roofline import ceilings_of
-from .workload import Workload, open_workload
+from .workload import Workload, choose_device, open_workload
 
 app = typer.Typer(
-    help="Run, check and time Mixture-of-Experts layers.",
+    help="Run, check, time and quantise Mixture-of-Experts layers.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -127,6 +128,25 @@ def bench(
 
             _write(plot, draw(title, sweep, plot.suffix[1:].lower()), force)
     _fail_if_wrong(sweep)
+
+
+@app.command()
+def quantize(
+    source: Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")],
+    dest: Annotated[Path, typer.Argument(help="The folder to write, which must be new or empty.")],
+    format: Annotated[str, typer.Option(help=f"One of {', '.join(QUANTIZED)}.")],
+    block: Annotated[
+        str | None,
+        typer.Option(help="The outputs x inputs that share a scale, as 1x32 or 1xall.", show_default="the format's"),
+    ] = None,
+    zero_point: Annotated[bool, typer.Option("--zero-point", help="Give each group of INT4 a zero point.")] = False,
+    device: Device = None,
+) -> None:
+    """Round a checkpoint's routed experts to nearest, with no calibration, and write it in a published layout."""
+    from .quantizing import quantize_checkpoint  # the other commands may do without the configs' schemas
+
+    with _plain_errors():
+        quantize_checkpoint(source, dest, format, block, zero_point, choose_device(device), _out, _err)
 
 
 @app.command("presets")

@@ -60,7 +60,7 @@ class Workload(NamedTuple):
 
 def open_workload(model: str, layer: int | None, device_name: str | None, backend: str | None) -> Workload:
     """`model` is a preset, or, with a `layer`, a checkpoint."""
-    device = _device(device_name)
+    device = choose_device(device_name)
     is_checkpoint = "/" in model or Path(model).exists()
     if model in PRESETS and (layer is None or not is_checkpoint):
         if layer is not None:
@@ -80,7 +80,7 @@ def open_workload(model: str, layer: int | None, device_name: str | None, backen
     return workload._replace(layer=replace(workload.layer, experts=prepare(workload.layer.experts)))
 
 
-def _device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     if name is None:
         name = gpus[0] if gpus and torch.cuda.get_device_capability(0) >= (8, 0) else "cpu"

@@ -43,7 +43,8 @@ class _Models(Host):
         return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
 
     def adapted(self, model: torch.nn.Module, modules: list[torch.nn.Module]) -> None:
-        save_under_own_names(model)
+        if not all(hasattr(module, "config") for module in modules):  # the plugin sees to a model's own experts
+            save_under_own_names(model)
 
 
 HOSTS.append(_Models())

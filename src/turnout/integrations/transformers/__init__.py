@@ -15,15 +15,18 @@ from ...nn.experts import BlockOption, needs_rounding
 from ...nn.hosts import HOSTS, Loras
 from ...routing import Routing
 from ...tracing import refuse_jit_trace
-from ..huggingface import follow_in_peft, register_with_peft, save_under_own_names
+from ..huggingface import follow_in_peft, register_with_peft
 from .experts import is_hooked, read_experts
 from .fast_path import run_directly
-from .loading import QUANTIZED, watch_loading
+from .loading import watch_loading
 from .lora import HookedExperts
 from .patches import watch_models
 from .preparing import prepare_experts
+from .replacing import check_replaceable, dequantize_experts, replace_experts, report_turnout
+from .restoring import watch_restoring
+from .saving import watch_saving
 
-__all__ = ["quantize_experts", "register"]
+__all__ = ["dequantize_experts", "quantize_experts", "register"]
 
 HOSTS.append(HookedExperts())
 
@@ -36,6 +39,8 @@ def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register("turnout", _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("turnout", _forward)
     watch_loading()
+    watch_saving()
+    watch_restoring()
     watch_models()
     spare_pinned_dtypes()
     if find_spec("peft"):
@@ -48,7 +53,7 @@ def quantize_experts(
     """Replaces the model's routed experts, in place, with frozen ones, rounded as `turnout.quantize` does.
 
     Experts that are stored that way already keep their values. Those of a bf16 or fp16 model are prepared.
-    `from_pretrained` refuses the result, once `register` has been called.
+    The modules keep their hooks and attributes, and `save_pretrained` writes the result in a published layout.
     """
     check_type("model", model, PreTrainedModel)
     if getattr(model.config, "distributed_config", None) is not None:
@@ -61,16 +66,17 @@ def quantize_experts(
         module = model.get_submodule(name)
         if hasattr(module, "adapter"):
             raise bad_value("model", "one without LoRA, which is added after quantising", f"an adapter on {name}")
-        if any(parameter.is_meta for parameter in module.parameters()):
-            raise bad_value("model", "one whose experts are in memory", f"{name} on the meta device, or offloaded")
+        check_replaceable(name, module)
         if needs_rounding(_as_module(module).as_experts(), format, block, zero_point) or is_hooked(module):
             changed.append(name)
+    register()
     for name in changed:
-        module = _as_module(model.get_submodule(name))
-        model.set_submodule(name, module.quantize(format, block=block, zero_point=zero_point))
-        setattr(model.config, QUANTIZED, format)
+        module = model.get_submodule(name)
+        rounded = _as_module(module).quantize(format, block=block, zero_point=zero_point)
+        if rounded is not module:
+            replace_experts(model, name, rounded)
+    report_turnout(model)
     prepare_experts(model)
-    save_under_own_names(model)
     follow_in_peft(model)
 
 

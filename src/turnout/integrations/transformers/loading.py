@@ -4,7 +4,6 @@ transformers' own tables of quantizers would not do: they are consulted without 
 and their config classes need the producers' packages. So three steps of loading are wrapped.
 """
 
-import copy
 import re
 from contextvars import ContextVar
 from dataclasses import replace
@@ -12,13 +11,12 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
-from transformers.initialization import meta_device_safe_creation_ops
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
+from ...checkpoints.export import ALL_BUT_EXPERTS
 from ...checkpoints.files import MODELOPT_CONFIG
 from ...checkpoints.quantization import read_quantization
 from ...checkpoints.reading import naming, read_json
@@ -26,8 +24,9 @@ from .experts import is_hooked, is_split
 from .mxfp4 import Mxfp4Quantizer
 from .producers import ProducerQuantizer, TranslatedConfig
 from .quantizer import ExpertsQuantizer
+from .replacing import empty_model
 
-QUANTIZED = "turnout_quantized_experts"  # a field of the config, so that it is saved with the model
+_OWN_LAYOUT = "turnout_quantized_experts"  # a field by which earlier releases marked what they saved
 _PRODUCERS = ("auto-round", "awq", "compressed-tensors", "gptq", "modelopt")
 _HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
 _QUANTIZED_KEY = re.compile(r"\.experts\..*(scale|qweight)")
@@ -93,9 +92,9 @@ def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> 
     if isinstance(translated := getattr(config, "quantization_config", None), TranslatedConfig):
         config.quantization_config = translated.original  # it is the config of a model that we loaded
     stored = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-    if hasattr(config, QUANTIZED) or TranslatedConfig.was_saved_as(stored):
+    if hasattr(config, _OWN_LAYOUT) or TranslatedConfig.was_saved_as(stored):
         raise NotImplementedError(
-            f"{request.source}: saved after quantize_experts or with an adapter, which from_pretrained cannot read "
+            f"{request.source}: its experts were saved in Turnout's own layout, which from_pretrained cannot read "
             "back. Make the model again from the original checkpoint; load_state_dict then takes these weights."
         )
     if not _asks_for_turnout(config):
@@ -130,7 +129,7 @@ def _producer_quantizer(
     where, fields = Path(str(request.source), "config.json"), _fields(stored)
     if not fields and (path := _find_modelopt_config(request, config)):
         where, fields = path, read_json(path)
-    elif fields.get("quant_method", "modelopt" if "quant_algo" in fields else None) not in _PRODUCERS:
+    elif not _is_for_us(fields):
         return None
     if not _has_hooked_experts(request.model_class, config):
         return None
@@ -140,12 +139,15 @@ def _producer_quantizer(
     return ProducerQuantizer(translated, producer, request.options.get("key_mapping"))
 
 
+def _is_for_us(fields: dict[str, Any]) -> bool:
+    """transformers keeps its own FP8 checkpoints, unless they leave its FP8 linear layers nothing to do."""
+    method = fields.get("quant_method", "modelopt" if "quant_algo" in fields else None)
+    return method in _PRODUCERS or (method == "fp8" and ALL_BUT_EXPERTS in (fields.get("modules_to_not_convert") or ()))
+
+
 def _has_hooked_experts(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
     """A model that Turnout will not run is left to transformers."""
-    config = copy.deepcopy(config)
-    config._attn_implementation = "eager"  # any other may fetch kernels
-    with torch.device("meta"), meta_device_safe_creation_ops():
-        return any(map(is_hooked, model_class(config).modules()))
+    return any(map(is_hooked, empty_model(model_class, config).modules()))
 
 
 def _find_modelopt_config(request: _Request, config: PreTrainedConfig) -> Path | None:

@@ -10,7 +10,6 @@ from ...nn.distributed import is_sharded
 from ...nn.hosts import Host, Site
 from ..huggingface import runs_on_turnout
 from .experts import is_hooked, is_quantized, is_split, projection_shapes
-from .producers import ProducerQuantizer
 
 
 class HookedExperts(Host):
@@ -50,9 +49,6 @@ class HookedExperts(Host):
     def adapted(self, model: torch.nn.Module, modules: list[torch.nn.Module]) -> None:
         for module in filter(is_hooked, modules):
             module.register_forward_pre_hook(_guard_adapter)
-        for module in model.modules():
-            if isinstance(quantizer := getattr(module, "hf_quantizer", None), ProducerQuantizer):
-                quantizer.has_adapter = True
 
 
 def _guard_adapter(module: Any, args: Any) -> None:

@@ -12,6 +12,7 @@ from ...convert.quantization import quantize
 from ...nn import ExpertsModule
 from .experts import read_experts
 from .quantizer import ExpertsQuantizer
+from .replacing import replace_experts
 
 
 class Mxfp4Quantizer(ExpertsQuantizer):
@@ -22,7 +23,7 @@ class Mxfp4Quantizer(ExpertsQuantizer):
         listed = self.quantization_config.modules_to_not_convert  # type: ignore[attr-defined]
         for name, module in found.items():
             if should_convert_module(name, listed):
-                model.set_submodule(name, _empty_like(module))
+                replace_experts(model, name, _empty_like(module))
 
 
 def _empty_like(module: torch.nn.Module) -> ExpertsModule:

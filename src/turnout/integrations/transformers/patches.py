@@ -1,4 +1,4 @@
-"""Warns of a mistake that transformers lets pass: asking for Turnout in vain."""
+"""Mistakes that transformers lets pass: asking in vain for Turnout, or for another implementation in its place."""
 
 import warnings
 from collections.abc import Callable
@@ -10,20 +10,23 @@ from transformers import PreTrainedModel
 from ...nn import ExpertsModule
 from ..huggingface import follow_in_peft
 from .experts import is_hooked
+from .replacing import replacements
 
 
 @cache
 def watch_models() -> None:
     """transformers has no hook for when a model is built or switched, so those two methods are wrapped."""
     _follow("post_init", _check_new_model)
-    _follow("set_experts_implementation", _check_switch)
+    _follow("set_experts_implementation", _check_switch, before=_refuse_leaving)
 
 
-def _follow(name: str, check: Callable[..., None]) -> None:
+def _follow(name: str, check: Callable[..., None], before: Callable[..., None] | None = None) -> None:
     method = getattr(PreTrainedModel, name)
 
     @wraps(method)
     def checked(*args: Any, **options: Any) -> None:
+        if before is not None:
+            before(*args, **options)
         method(*args, **options)
         check(*args, **options)
 
@@ -33,6 +36,19 @@ def _follow(name: str, check: Callable[..., None]) -> None:
 def _check_new_model(model: PreTrainedModel) -> None:
     if model.config._experts_implementation == "turnout":
         _warn_of_unhooked_experts(model)
+
+
+def _refuse_leaving(model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:
+    wanted: Any = experts_implementation
+    for path, module in replacements(model).items():
+        if isinstance(experts_implementation, dict):
+            configs = (name for name in model.config.sub_configs if getattr(model.config, name) is module.config)
+            wanted = experts_implementation.get(next(configs, ""), "turnout")
+        if wanted != "turnout":
+            raise ValueError(
+                f"experts_implementation: only 'turnout' runs the quantised {path}, and not {wanted!r}. Call "
+                "turnout.integrations.transformers.dequantize_experts(model) first."
+            )
 
 
 def _check_switch(model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:

@@ -1,28 +1,28 @@
 """Loads what compressed-tensors, ModelOpt, GPTQ, AWQ and AutoRound wrote. None of their packages is needed."""
 
+from itertools import product
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ...checkpoints.linears import split_linears
 from ...checkpoints.quantization import ProducerConfig
-from ..huggingface import save_under_own_names
+from ...nn import ExpertsModule
 from .experts import is_hooked
 from .quantizer import ExpertsQuantizer
-from .translation import find_experts, split_linears
-
-_logger = logging.get_logger("transformers.turnout")  # under transformers' own, to which its refusal points
+from .replacing import replace_experts
+from .translation import dense_state, find_experts
 
 
 class TranslatedConfig(QuantizationConfigMixin):
     """Stands in for the producer's, which no longer describes the model's tensors."""
 
-    # With no `quant_method`, so that transformers refuses a saved model even where Turnout is absent.
+    # `save_pretrained` writes a true config. Saved any other way, this has no `quant_method`, and nothing loads it.
     _SAVED = "in_turnout_layout"
 
     def __init__(self, original: Any, dequantize: bool) -> None:
@@ -47,7 +47,6 @@ class ProducerQuantizer(ExpertsQuantizer):
         self._producer, self._key_mapping = producer, key_mapping
         self._conversions: list[WeightConverter] = []
         self._state_dict: dict[str, Any] | None = None
-        self.has_adapter = False
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         if (files := kwargs["checkpoint_files"]) is None:
@@ -65,7 +64,7 @@ class ProducerQuantizer(ExpertsQuantizer):
                 for name in experts.linear_names():
                     del linears[name]
         for linear in linears.values():
-            state_dict |= linear.state_dict()
+            state_dict |= dense_state(linear)
 
     def get_weight_conversions(self) -> list[WeightConverter]:
         return self._conversions
@@ -75,25 +74,9 @@ class ProducerQuantizer(ExpertsQuantizer):
         state_dict, self._state_dict = self._state_dict, None
         return state_dict
 
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        save_under_own_names(model)
-        return super()._process_model_after_weight_loading(model)
 
-    def is_serializable(self) -> bool:
-        if not self.has_adapter:
-            _logger.warning(
-                "Turnout cannot write this checkpoint's format back. Keep the original and save an adapter, or load "
-                'it with quantization_config={"dequantize": True} for a dense model.'
-            )
-        return self.has_adapter  # then the folder is one for Trainer to resume from
-
-    @property
-    def is_qat_trainable(self) -> bool:
-        return self.has_adapter
-
-
-def _replace_experts(model: PreTrainedModel, path: str, experts: torch.nn.Module) -> None:
-    model.set_submodule(path, experts)
+def _replace_experts(model: PreTrainedModel, path: str, experts: ExpertsModule) -> None:
+    replace_experts(model, path, experts)
     block = model.get_submodule(path.rpartition(".")[0])
     if not [*block.parameters(recurse=False), *block.buffers(recurse=False)]:
         vars(block)["_is_hf_initialized"] = True  # Qwen3-Omni initialises the dense experts from their block
@@ -102,10 +85,16 @@ def _replace_experts(model: PreTrainedModel, path: str, experts: torch.nn.Module
 def _stacking_conversions(model: PreTrainedModel) -> list[WeightConverter]:
     """Quantisers split into linear layers even those experts that the original checkpoint has stacked."""
     hooked: list[Any] = list(filter(is_hooked, model.modules()))
-    if not all(each.has_gate and each.is_concatenated and not each.is_transposed for each in hooked):
+    kinds = {(each.has_gate, each.is_concatenated, each.is_transposed) for each in hooked}
+    if len(kinds) != 1:
         return []
-    gate, up, down = (rf"\.experts\.\d+\.{name}_proj\.weight$" for name in ("gate", "up", "down"))
-    return [
-        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
-        WeightConverter(down, ".experts.down_proj", [MergeModulelist(dim=0)]),
-    ]
+    ((has_gate, is_concatenated, is_transposed),) = kinds
+    first = "gate_up_proj" if has_gate else "up_proj"
+    sources = {first: ["gate_proj", "up_proj"] if has_gate and is_concatenated else [first], "down_proj": ["down_proj"]}
+    conversions = []
+    for (target, linears), leaf in product(sources.items(), ("weight", "bias") if hooked[0].has_bias else ("weight",)):
+        steps: list[Any] = [MergeModulelist(dim=0)]
+        steps += [Concatenate(dim=1)] * (len(linears) > 1) + [Transpose(1, 2)] * (is_transposed and leaf == "weight")  # type: ignore[operator]
+        patterns = [rf"\.experts\.\d+\.{linear}\.{leaf}$" for linear in linears]
+        conversions.append(WeightConverter(patterns, f".experts.{target}{'_bias' * (leaf == 'bias')}", steps))
+    return conversions

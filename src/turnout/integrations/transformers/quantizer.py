@@ -7,6 +7,7 @@ from transformers.quantizers import HfQuantizer
 
 from ...nn import ExpertsModule
 from .preparing import prepare_experts
+from .replacing import dequantize_experts
 
 
 class ExpertsQuantizer(HfQuantizer):
@@ -15,6 +16,10 @@ class ExpertsQuantizer(HfQuantizer):
             if isinstance(module, ExpertsModule):
                 module.requires_grad_(False)
         prepare_experts(model)
+        return model
+
+    def dequantize(self, model: PreTrainedModel, dtype: Any = None) -> PreTrainedModel:
+        dequantize_experts(model, dtype=dtype)
         return model
 
     def is_serializable(self) -> bool:

@@ -5,32 +5,28 @@ Its values are made when transformers asks for them, so that little more than on
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     rename_source_key,
 )
 
-from ...checkpoints.experts import stack_experts
-from ...checkpoints.quantization import ProducerConfig, fuse_gate_up
-from ...convert.quantization import dequantize
-from ...formats import STORED
-from ...formats.parts import OUTPUTS
+from ...checkpoints.experts import fuse_in_one, stack_experts
+from ...checkpoints.linears import QuantizedLinear
 from ...nn import ExpertsModule
 from ...weights import Experts, Weight, projections, with_projections
 from .experts import is_hooked, projection_shapes, read_experts
 
-_CODES = ("weight_packed", "qweight", "weight")
-_CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "k_zero_point", "v_zero_point", "k_bias", "v_bias", "output_scale")
 _EXPAND = 'quantization_config={"dequantize": True} expands them'
 
 
@@ -45,59 +41,11 @@ class _Lazy:
         return self.make()[index]
 
 
-class QuantizedLinear(NamedTuple):
-    name: str
-    tensors: dict[str, torch.Tensor]  # by the last parts of their names
-    producer: ProducerConfig
-
-    @property
-    def is_stack(self) -> bool:
-        return next(self.tensors[name] for name in _CODES if name in self.tensors).ndim > 2
-
-    def weight(self, device: str = "cpu") -> Weight:
-        """Without the bias."""
-        tensors = {name: tensor.to(device) for name, tensor in self.tensors.items() if name != "bias"}
-        try:
-            return self.producer.scheme_of(self.name, tensors).to_weight(tensors)
-        except ValueError as error:
-            raise ValueError(f"{self.name}: {error}") from error
-
-    def state_dict(self) -> dict[str, Any]:
-        """That of the layer before it was quantised."""
-        bias = {f"{self.name}.bias": self.tensors["bias"]} if "bias" in self.tensors else {}
-        return {f"{self.name}.weight": _Lazy(self._expand, self._shape), **bias}
-
-    def _shape(self) -> list[int]:
-        return list(self.weight("meta").shape[0 if self.is_stack else 1 :])
-
-    def _expand(self) -> torch.Tensor:
-        values = dequantize(self.weight(), dtype=torch.float32)  # transformers rounds it to the model's dtype
-        return values if self.is_stack else values[0]
-
-
-def split_linears(
-    tensors: Mapping[str, torch.Tensor], producer: ProducerConfig
-) -> tuple[dict[str, QuantizedLinear], dict[str, torch.Tensor]]:
-    """The quantised layers by name, and all other tensors. The scales of a quantised KV cache are left out."""
-    modules: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        module, _, name = key.rpartition(".")
-        if name not in _CACHE_SCALES:
-            modules[module][name] = tensor
-    linears, others = {}, dict[str, torch.Tensor]()
-    for module, held in modules.items():
-        has_scale = any("weight_scale" in name for name in held)
-        if (
-            "weight_packed" in held
-            or "qweight" in held
-            or ("weight" in held and (has_scale or held["weight"].itemsize == 1))
-        ):
-            linears[module] = QuantizedLinear(module, held, producer)
-        elif has_scale or any(each.is_floating_point() and each.itemsize == 1 for each in held.values()):
-            raise ValueError(f"{module}: is quantised, but not as a linear layer: it has {', '.join(held)}")
-        else:
-            others |= {f"{module}.{name}".removeprefix("."): tensor for name, tensor in held.items()}
-    return linears, others
+def dense_state(linear: QuantizedLinear) -> dict[str, Any]:
+    """That of the layer before it was quantised. transformers rounds it to the model's dtype."""
+    bias = {f"{linear.name}.bias": linear.tensors["bias"]} if "bias" in linear.tensors else {}
+    weight = _Lazy(linear.expand, lambda: list(linear.weight("meta").shape[0 if linear.is_stack else 1 :]))
+    return {f"{linear.name}.weight": weight, **bias}
 
 
 class QuantizedExperts:
@@ -146,16 +94,13 @@ class QuantizedExperts:
             yield expert
 
     def _read(self, linears: Sequence[QuantizedLinear], device: str) -> Experts:
-        for linear in linears:  # AutoGPTQ gave every layer a bias of zeros
-            if "bias" in linear.tensors and linear.tensors["bias"].any():
-                raise ValueError(f"{linear.name}: has a bias, which the model's experts do not")
-        *before, down = weights = [linear.weight(device) for linear in linears]
+        *before, down = weights = [self._weight(linear, device) for linear in linears]
         if _describe(before[0]) != _describe(before[-1]) or before[0].format != down.format:
             got = ", ".join(
                 f"{each.name} is {_describe(weight)}" for each, weight in zip(linears, weights, strict=True)
             )
             raise ValueError(f"two formats within one expert are not supported: {got}; {_EXPAND}")
-        weights = [before[0] if len(before) == 1 else _fuse(*before), down]
+        weights = [before[0] if len(before) == 1 else fuse_in_one(*before), down]
         count = self._dense.num_experts if linears[0].is_stack else 1
         for weight, dense in zip(weights, projections(self._dense), strict=True):
             if weight.shape != (expected := (count, *dense.shape[1:])):
@@ -163,6 +108,16 @@ class QuantizedExperts:
                     f"{self._path}: expected shape {list(expected)}, by the config, got {list(weight.shape)}"
                 )
         return with_projections(self._dense, weights)
+
+    def _weight(self, linear: QuantizedLinear, device: str) -> Weight:
+        weight, bias, own = linear.weight(device), linear.tensors.get("bias"), self._dense.down.bias
+        if own is None:
+            if bias is not None and bias.any():  # AutoGPTQ gave every layer a bias of zeros
+                raise ValueError(f"{linear.name}: has a bias, which the model's experts do not")
+            return weight
+        if bias is None:
+            raise ValueError(f"{linear.name}: has no bias, which the model's experts do")
+        return replace(weight, bias=bias.to(device, own.dtype).view(weight.shape[:2]))
 
 
 def find_experts(
@@ -183,8 +138,8 @@ def find_experts(
             continue
         converter = by_pattern[pattern] if pattern else None  # without one, the key was only renamed
         patterns: list[Any] = converter.source_patterns if converter else [pattern]
-        is_simple = not converter or all(type(each) in (MergeModulelist, Concatenate) for each in converter.operations)
-        if not is_simple or hooked[path].is_transposed or hooked[path].has_bias:
+        steps = {type(each) for each in converter.operations} if converter else set()
+        if steps - {MergeModulelist, Concatenate} != ({Transpose} if hooked[path].is_transposed else set()):
             raise NotImplementedError(
                 f"Turnout cannot keep the experts of {model.config.model_type!r} quantised; {_EXPAND}"
             )
@@ -206,15 +161,6 @@ def _in_order(path: str, module: Any, found: dict[str, list[list[QuantizedLinear
                 raise ValueError(f"{path}: expected {count} experts, by the config, got {len(linears)}")
             parts.append([numbered[str(expert)] for expert in range(count)])
     return parts
-
-
-def _fuse(gate: Weight, up: Weight) -> Weight:
-    """Always one weight, so that adapters fit the dense model too. Blocks shrink until one ends with the gate."""
-    rows = gate.shape[1]
-    finer = (each.with_parts(STORED[each.format].cut(each.parts, OUTPUTS, slice(0, rows), rows)) for each in (gate, up))
-    fused = fuse_gate_up(*finer)
-    assert isinstance(fused, Weight)
-    return fused
 
 
 def _describe(weight: Weight) -> str:

@@ -1,0 +1,136 @@
+"""Saving quantised experts, by `save_pretrained` and by `turnout quantize`, and who reads the result."""
+
+import copy
+import json
+import warnings
+
+import accelerate
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers.core_model_loading import revert_weight_conversion
+from typer.testing import CliRunner
+
+import turnout
+from support.compressed import read_compressed
+from support.hooked_models import LAST_LAYER_ON_DISK
+from support.tiny_models import MULTIMODAL, SIZES, VOCABULARY, build, save_quantized
+from turnout.checkpoints.architectures import LINEAR_NAMES, STACKED
+from turnout.cli import app
+from turnout.convert.prepare import pack
+from turnout.integrations.transformers import dequantize_experts, quantize_experts, register
+from turnout.integrations.transformers.replacing import replacements
+
+register()
+pytestmark = pytest.mark.filterwarnings("ignore:transformers does not read")
+TOKENS = torch.randint(3, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
+FORMATS = {
+    "fp8": ("fp8_block", {}),
+    "fp8-channel": ("fp8_block", {"block": (1, None)}),
+    "fp8-tensor": ("fp8_block", {"block": (None, None)}),
+    "mxfp4": ("mxfp4", {}),
+    "nvfp4": ("nvfp4", {}),
+    "int4": ("int4", {}),
+    "int4-32": ("int4", {"block": (1, 32)}),
+    "int4-zeros": ("int4", {"block": (1, 32), "zero_point": True}),
+}
+
+
+def quantized(model_type, name, **sizes):
+    model = build(model_type, **sizes)
+    quantize_experts(model, FORMATS[name][0], **FORMATS[name][1])
+    return model
+
+
+def load(like, folder, **options):
+    model, report = type(like).from_pretrained(
+        folder, **{"experts_implementation": "turnout"} | options, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def as_dense(model):
+    dense = copy.deepcopy(model)
+    dequantize_experts(dense)
+    return dense
+
+
+def assert_same(first, second):
+    assert first.keys() == second.keys()
+    for key, tensor in first.items():
+        assert tensor.dtype == second[key].dtype and torch.equal(tensor.float(), second[key].float()), key
+
+
+def assert_same_values(first, second):
+    assert_same(*({key: each.bfloat16() for key, each in model.state_dict().items()} for model in (first, second)))
+
+
+def files_in(folder):
+    return {key: each for file in folder.glob("*.safetensors") for key, each in load_file(file).items()}
+
+
+def run_quantize(source, dest, name, *more):
+    format, options = FORMATS[name]
+    if "block" in options:
+        more += "--block", "x".join(str(side or "all") for side in options["block"])
+    more += ("--zero-point",) * ("zero_point" in options)
+    return CliRunner().invoke(app, ["quantize", str(source), str(dest), "--format", format, "--device", "cpu", *more])
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    sizes = {"qwen2_moe": {"moe_intermediate_size": 128}, "granitemoe": {"intermediate_size": 128}, "gpt_oss": {}}
+    models = {name: build(name, **each) for name, each in sizes.items()}
+    folders = {name: tmp_path_factory.mktemp(name) for name in models}
+    for name, model in models.items():
+        model.save_pretrained(folders[name])
+    return {name: (models[name], folders[name]) for name in models}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "granitemoe", "gpt_oss"])
+@torch.no_grad()
+def test_every_format_is_read_back(tmp_path, monkeypatch, sources, model_type, name):
+    monkeypatch.setattr("turnout.nn.experts.prepare", pack)
+    model, source = copy.deepcopy(sources[model_type][0]), sources[model_type][1]
+    quantize_experts(model, FORMATS[name][0], **FORMATS[name][1])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model.save_pretrained(tmp_path / "saved")
+    saved, config = files_in(tmp_path / "saved"), (tmp_path / "saved/config.json").read_text()
+    assert "turnout" not in config.lower()
+
+    again = load(model, tmp_path / "saved")
+    assert len(replacements(again)) == 2 and torch.equal(again(TOKENS).logits, model(TOKENS).logits)
+    held, read = list(replacements(model).values())[1].as_experts(), turnout.load_experts(tmp_path / "saved", 1).experts
+    for ours, theirs in ((held.gate_up, read.gate_up), (held.down, read.down)):
+        assert torch.equal(turnout.unprepare(ours).data.view(torch.uint8), theirs.data.view(torch.uint8))
+        assert torch.equal(*(turnout.dequantize(each, dtype=torch.float32) for each in (ours, theirs)))
+
+    result = run_quantize(source, tmp_path / "converted", name)
+    assert result.exit_code == 0, result.output
+    assert_same(files_in(tmp_path / "converted"), saved)
+    assert torch.equal(load(model, tmp_path / "converted")(TOKENS).logits, model(TOKENS).logits)
+
+    is_read = name not in ("nvfp4", "int4-zeros") if model_type == "qwen2_moe" else (model_type, name) == ("gpt_oss", "mxfp4")
+    assert any("without Turnout" in str(each.message) for each in caught) != is_read
+    assert ("without Turnout" in result.output) != is_read
+    for folder in ("saved", "converted") if is_read else ():
+        stock = load(model, tmp_path / folder, experts_implementation="eager")
+        assert not replacements(stock)
+        assert_same_values(stock, as_dense(model))
+    if "compressed-tensors" in config:
+        values = read_compressed(tmp_path / "converted")
+        (module,) = {key.partition(".experts.")[0] for key in values if ".layers.1." in key}
+        for expert in range(4):
+            names = ["gate_up_proj"] if model_type == "gpt_oss" else ["gate_proj", "up_proj"]
+            for weight, linears in ((held.gate_up, names), (held.down, ["down_proj"])):
+                theirs = torch.cat([values[f"{module}.experts.{expert}.{linear}"] for linear in linears])
+                assert torch.equal(weight.decode(expert, theirs.dtype), theirs)
+
+    for each in again.parameters():
+        each.view(torch.uint8).zero_()
+    model.load_state_dict(saved) if "lm_head.weight" in saved else model.load_state_dict(saved, strict=False)
+    again.load_state_dict(saved)
+    assert torch.equal(again(TOKENS).logits, model(TOKENS).logits)
