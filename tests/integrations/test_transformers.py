@@ -397,16 +397,6 @@ def test_quantize_experts_keeps_what_has_the_format(tmp_path, load):
     assert torch.equal(load(tmp_path / "out")(TOKENS).logits, expected)
 
 
-def test_from_pretrained_refuses_what_quantize_experts_made(tmp_path, load):
-    model, again = build("granitemoe"), build("granitemoe")
-    quantize_experts(model, "fp8_block")
-    model.save_pretrained(tmp_path)
-    with pytest.raises(NotImplementedError, match="saved after quantize_experts"):
-        load(tmp_path)
-    quantize_experts(again, "fp8_block")
-    again.load_state_dict(load_file(tmp_path / "model.safetensors"))
-
-
 def test_experts_without_the_hook_give_a_warning():
     sizes = {"hidden_size": 32, "intermediate_size": 16, "intermediate_size_mlp": 16, "head_dim": 16, "vocab_size": 8}
     config = transformers.Llama4TextConfig(num_hidden_layers=1, **sizes)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from itertools import product
 from types import SimpleNamespace
 
@@ -148,6 +149,10 @@ def test_the_other_producers(tmp_path, name):
     turnout.nn.add_lora(model, 2)
     model(tokens, labels=tokens).loss.backward()
     assert all(factors.b.grad.any() for factors in model.model.layers[0].mlp.experts.adapter.values())
+    with warnings.catch_warnings(action="ignore"):
+        model.save_pretrained(tmp_path / "saved")
+    saved, before = dense_state(load(tmp_path / "saved")), dense_state(model)
+    assert all(torch.equal(each, before[key].float()) for key, each in saved.items())
 
 
 def test_older_exports_of_modelopt_and_the_zero_biases_of_autogptq(tmp_path):
@@ -303,10 +308,7 @@ def test_lora_is_trained_resumed_saved_and_read_by_peft(tmp_path, qwen, int4):
     theirs = peft.PeftModel.from_pretrained(dense, tmp_path / "adapter")
     testing.assert_rows_close(logits, theirs(input_ids=TOKENS).logits.flatten(0, 1), limit=1e-4)
 
-    with pytest.raises(NotImplementedError, match="from_pretrained cannot read back"):
-        load(tmp_path / "checkpoint-2")
-    with pytest.raises(ValueError, match="has no `quant_method`"):  # transformers' own step, as without Turnout
-        get_hf_quantizer(transformers.AutoConfig.from_pretrained(tmp_path / "checkpoint-2"), None, None, True, {})
+    assert torch.equal(load(tmp_path / "checkpoint-2")(TOKENS).logits, load(int4[0])(TOKENS).logits)
 
 
 def test_pefts_lora_on_the_expanded_attention(tmp_path, int4):
@@ -320,15 +322,15 @@ def test_pefts_lora_on_the_expanded_attention(tmp_path, int4):
     torch.testing.assert_close(again(TOKENS).logits, model(input_ids=TOKENS).logits)
 
 
-def test_the_original_is_not_saved_over(int4_copy):
-    before = {file.name: file.read_bytes() for file in int4_copy.iterdir()}
+def test_a_model_is_saved_over_its_source(int4_copy):
     model = load(int4_copy)
-    with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(int4_copy)
-    with pytest.raises(ValueError, match="attach trainable adapters"):
-        transformers.Trainer(model, transformers.TrainingArguments(int4_copy, use_cpu=True))
-    assert before == {file.name: file.read_bytes() for file in int4_copy.iterdir()}
-    assert torch.equal(copy.deepcopy(model)(TOKENS).logits, model(TOKENS).logits)
+    expected = model(TOKENS).logits
+    model.save_pretrained(int4_copy)
+    for each in (model, copy.deepcopy(model), load(int4_copy)):
+        assert torch.equal(each(TOKENS).logits, expected)
+    model.config.save_pretrained(int4_copy)  # by itself, it does not know how the tensors are stored
+    with pytest.raises(ValueError, match="has no `quant_method`"):  # transformers' own step, as without Turnout
+        get_hf_quantizer(transformers.AutoConfig.from_pretrained(int4_copy), None, None, True, {})
 
 
 @pytest.mark.parametrize("option", [{"dequantize": True}, transformers.CompressedTensorsConfig(dequantize=True)])

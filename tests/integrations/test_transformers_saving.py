@@ -1,22 +1,16 @@
 """Saving quantised experts, by `save_pretrained` and by `turnout quantize`, and who reads the result."""
 
 import copy
-import json
 import warnings
 
-import accelerate
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
-from transformers.core_model_loading import revert_weight_conversion
 from typer.testing import CliRunner
 
 import turnout
 from support.compressed import read_compressed
-from support.hooked_models import LAST_LAYER_ON_DISK
-from support.tiny_models import MULTIMODAL, SIZES, VOCABULARY, build, save_quantized
-from turnout.checkpoints.architectures import LINEAR_NAMES, STACKED
+from support.tiny_models import VOCABULARY, build
 from turnout.cli import app
 from turnout.convert.prepare import pack
 from turnout.integrations.transformers import dequantize_experts, quantize_experts, register
@@ -113,7 +107,9 @@ def test_every_format_is_read_back(tmp_path, monkeypatch, sources, model_type, n
     assert_same(files_in(tmp_path / "converted"), saved)
     assert torch.equal(load(model, tmp_path / "converted")(TOKENS).logits, model(TOKENS).logits)
 
-    is_read = name not in ("nvfp4", "int4-zeros") if model_type == "qwen2_moe" else (model_type, name) == ("gpt_oss", "mxfp4")
+    is_read = (
+        name not in ("nvfp4", "int4-zeros") if model_type == "qwen2_moe" else (model_type, name) == ("gpt_oss", "mxfp4")
+    )
     assert any("without Turnout" in str(each.message) for each in caught) != is_read
     assert ("without Turnout" in result.output) != is_read
     for folder in ("saved", "converted") if is_read else ():

@@ -56,3 +56,9 @@ def test_a_saved_model_and_its_adapter_load(name):
     model = AutoModelForCausalLM.from_pretrained(RECORD / "stored" / name, experts_implementation="turnout")
     nn.load_lora(model, RECORD / "stored" / name / "adapter")
     assert_gives_recorded_output(model, name)
+
+
+def test_from_pretrained_refuses_experts_that_were_saved_in_our_own_layout():
+    register()
+    with pytest.raises(NotImplementedError, match="load_state_dict then takes these weights"):
+        AutoModelForCausalLM.from_pretrained(RECORD / "stored" / "qwen3-fp8")

@@ -61,7 +61,9 @@ class Export:
         obstacle: why transformers does not read the result without Turnout, or None if it does.
     """
 
-    def __init__(self, model_type: str, layers: Mapping[ExpertNames, Experts], dense: Collection[str], divides: bool = True) -> None:
+    def __init__(
+        self, model_type: str, layers: Mapping[ExpertNames, Experts], dense: Collection[str], divides: bool = True
+    ) -> None:
         self._dense = sorted(dense)
         self._dense_experts = [name for name in self._dense if name.endswith(".experts")]
         self._leaves_experts = any(not name.startswith("mtp.") for name in self._dense_experts)  # it drops draft layers
@@ -94,7 +96,9 @@ class Export:
         targets = defaultdict(list)
         for names, encoding in self._encodings.items():
             targets[encoding].append(_pattern(names.module))
-        groups = [config_group(kind, each if len(targets) > 1 else [r"re:.*\.experts\..*"]) for kind, each in targets.items()]
+        groups = [
+            config_group(kind, each if len(targets) > 1 else [r"re:.*\.experts\..*"]) for kind, each in targets.items()
+        ]
         formats = {group["format"] for group in groups}
         return fields | {
             "quantization_status": "compressed",
@@ -119,13 +123,20 @@ class Export:
 
         def expert(number: int) -> Experts:
             stored = [linears[f"{names.module}.{number}.{linear}"] for linear in names.linears]
-            *first, down = (replace(each.weight(), bias=each.tensors["bias"][None] if "bias" in each.tensors else None) for each in stored)
+            *first, down = (
+                replace(each.weight(), bias=each.tensors["bias"][None] if "bias" in each.tensors else None)
+                for each in stored
+            )
             return with_projections(like, [first[0] if len(first) == 1 else fuse_in_one(*first), down])
 
         saved = stack_experts(map(expert, range(like.num_experts)), like.num_experts, torch.device("cpu"))
         weights = [reblock(each, own.block) for each, own in zip(projections(saved), projections(like), strict=True)]
         for weight, before in zip(weights, projections(saved), strict=True):
-            if block and not all(map(torch.equal, *(list(each.parts.tensors().values())[1:] for each in (reblock(weight, block), before)))):
+            if block and not all(
+                map(
+                    torch.equal, *(list(each.parts.tensors().values())[1:] for each in (reblock(weight, block), before))
+                )
+            ):
                 raise ValueError(f"{names.module}: was saved with smaller blocks than these experts' {weight.block}")
         return with_projections(like, weights)
 

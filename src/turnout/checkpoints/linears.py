@@ -61,7 +61,9 @@ def split_linears(
     return linears, others
 
 
-def expanded(tensors: Mapping[str, torch.Tensor], producer: ProducerConfig, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def expanded(
+    tensors: Mapping[str, torch.Tensor], producer: ProducerConfig, dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
     """The tensors, with no layer quantised."""
     linears, result = split_linears(tensors, producer)
     for name, linear in linears.items():

@@ -96,7 +96,9 @@ class Rounding:
             rounded = expert.map(self._round)
             for old, new in zip(projections(expert), projections(rounded), strict=True):
                 values = dequantize(old, dtype=torch.float32)
-                sums += torch.stack([(dequantize(new, dtype=torch.float32) - values).norm(), values.norm()]).double() ** 2
+                sums += (
+                    torch.stack([(dequantize(new, dtype=torch.float32) - values).norm(), values.norm()]).double() ** 2
+                )
             before += sum(tensor.nbytes for tensor in stored.tensors())
             if self.export.has_stacks:
                 held.append(join([rounded], torch.device("cpu")))

@@ -23,7 +23,14 @@ def parse_block(text: str | None) -> tuple[int | None, ...] | None:
 
 
 def quantize_checkpoint(
-    source: str, dest: Path, format: str, block: str | None, zero_point: bool, device: torch.device, out: Console, err: Console
+    source: str,
+    dest: Path,
+    format: str,
+    block: str | None,
+    zero_point: bool,
+    device: torch.device,
+    out: Console,
+    err: Console,
 ) -> None:
     sides, dest = parse_block(block), dest.expanduser()
     check_new_folder(dest)

@@ -44,7 +44,9 @@ def check_replaceable(path: str, module: torch.nn.Module) -> None:
         raise bad_value("model", "one whose experts are in memory", f"{path} on the meta device, or offloaded")
     if "forward" in vars(module) and "_hf_hook" not in vars(module):
         raise NotImplementedError(f"{path}: its forward was replaced, which would be lost. Use a hook instead.")
-    if "parametrizations" in children_of(module) or any(name.endswith("_orig") for name, _ in module.named_parameters()):
+    if "parametrizations" in children_of(module) or any(
+        name.endswith("_orig") for name, _ in module.named_parameters()
+    ):
         raise NotImplementedError(
             f"{path}: is pruned or parametrised, which would be lost. Make that permanent first, with prune.remove or "
             "parametrize.remove_parametrizations."
@@ -108,7 +110,10 @@ def dequantize_experts(model: PreTrainedModel, *, dtype: torch.dtype | None = No
         new.is_transposed = is_transposed
         if hasattr(new, "limit") and experts.activation.limit is not None:
             new.limit = experts.activation.limit  # gpt-oss's dense class does not take it from the config
-        for members, register in ((old.named_buffers, new.register_buffer), (old.named_parameters, new.register_parameter)):
+        for members, register in (
+            (old.named_buffers, new.register_buffer),
+            (old.named_parameters, new.register_parameter),
+        ):
             for name, tensor in members(recurse=False):
                 if not name.startswith(tuple(named_projections(experts))):
                     register(name, tensor)

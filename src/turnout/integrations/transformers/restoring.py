@@ -28,7 +28,9 @@ def watch_restoring() -> None:
 
     @wraps(stock_load)
     def load(model: PreTrainedModel, state_dict: Any, *args: Any, **options: Any) -> Any:
-        experts = {path: each for path, each in model.named_modules() if is_hooked(each) or isinstance(each, ExpertsModule)}
+        experts = {
+            path: each for path, each in model.named_modules() if is_hooked(each) or isinstance(each, ExpertsModule)
+        }
         if not isinstance(state_dict, Mapping) or not any(map(runs_on_turnout, experts.values())):
             return stock_load(model, state_dict, *args, **options)
         state: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)  # keeps its metadata
@@ -82,7 +84,10 @@ def _rename(model: PreTrainedModel, state: State) -> None:
         with suppress(RuntimeError, ValueError, AttributeError):
             made = converter.convert(target, model=model, config=model.config)
             made = {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
-            if all(key not in own or each.shape == own[key].shape or key.rpartition(".")[0] in replacements(model) for key, each in made.items()):
+            if all(
+                key not in own or each.shape == own[key].shape or key.rpartition(".")[0] in replacements(model)
+                for key, each in made.items()
+            ):
                 for key in keys:
                     del state[key]
                 state |= made
@@ -96,6 +101,8 @@ def _round_for_stock_class(path: str, module: Any, state: State) -> None:
             continue
         held, scale = named_projections(read_experts(module))[name], getattr(module, f"{name}_scale_inv")
         if held.block is None or scale.dtype != torch.float32:
-            raise NotImplementedError(f"{key}: call quantize_experts(model, {held.format!r}) before loading dense weights")
+            raise NotImplementedError(
+                f"{key}: call quantize_experts(model, {held.format!r}) before loading dense weights"
+            )
         rounded = quantize(state[key], held.format, block=held.block)
         state |= {key: rounded.data, f"{key}_scale_inv": rounded.scale}  # type: ignore[dict-item]

@@ -76,7 +76,8 @@ def plan(stand_in: Any, layers: Mapping[str, Experts], divides: bool = True) -> 
 def _names_of(stand_in: Any, path: str, experts: Experts) -> ExpertNames:
     """Finds where transformers would save such experts, if they were dense."""
     stacks = {
-        f"{path}.{name}": torch.empty(weight.shape, device="meta") for name, weight in named_projections(experts).items()
+        f"{path}.{name}": torch.empty(weight.shape, device="meta")
+        for name, weight in named_projections(experts).items()
     }
     firsts = [found for key in revert_weight_conversion(stand_in, stacks) if (found := _FIRST_LINEAR.fullmatch(key))]
     firsts = [found for found in firsts if found[2] in _ORDER]
@@ -93,7 +94,9 @@ def _published(model: PreTrainedModel, given: State | None, renames: bool) -> tu
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
     state = remove_tied_weights_from_state_dict(state, model)
-    state = {key: load_offloaded_parameter(model, key) if each.is_meta else gathered(each) for key, each in state.items()}
+    state = {
+        key: load_offloaded_parameter(model, key) if each.is_meta else gathered(each) for key, each in state.items()
+    }
     others = _other_quantization(model)
     if others is not None and others.get("quant_method") != "fp8":
         stand_in.config.quantization_config = TranslatedConfig(others, False)
@@ -148,7 +151,11 @@ def _take_experts(state: State, path: str, module: Any) -> Experts:
 def _other_quantization(model: PreTrainedModel) -> dict[str, Any] | None:
     """The config by which transformers keeps other layers quantised."""
     quantizer = getattr(model, "hf_quantizer", None)
-    return None if quantizer is None or isinstance(quantizer, ExpertsQuantizer) else quantizer.quantization_config.to_dict()
+    return (
+        None
+        if quantizer is None or isinstance(quantizer, ExpertsQuantizer)
+        else quantizer.quantization_config.to_dict()
+    )
 
 
 def _warn(message: str) -> None:
