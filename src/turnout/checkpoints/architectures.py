@@ -270,7 +270,6 @@ MULTIMODAL = {name.removesuffix("_text"): name for name in ARCHITECTURES if name
 MULTIMODAL["kimi_k25"] = "deepseek_v3"
 
 # What transformers calls an expert's linear layers, where that is unusual, and the architectures for which it has none.
-LINEAR_NAMES = dict.fromkeys(
-    ("deepseek_v4", "minimax", "minimax_m2", "minimax_m3_vl_text", "mixtral"), ("w1", "w3", "w2")
-)
-STACKED = ("gemma4_text", "gpt_oss", "granitemoe", "llama4_text", "qwen3_vl_moe_text")
+LINEAR_NAMES = dict.fromkeys(("deepseek_v4", "minimax", "minimax_m2", "minimax_m3_vl", "mixtral"), ("w1", "w3", "w2"))
+STACKED = {"gpt_oss", "granitemoe", "minimax_m3_vl_text"}
+STACKED |= {name + ending for name in ("gemma4", "llama4", "qwen3_vl_moe") for ending in ("", "_text")}

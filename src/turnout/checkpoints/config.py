@@ -16,7 +16,7 @@ class CheckpointConfig(NamedTuple):
     architecture: Architecture
     quantization: ProducerConfig | None
     weights_file: str | None
-    model_type: str  # of the decoder
+    model_type: str
 
 
 class _Outline(msgspec.Struct):
@@ -43,7 +43,7 @@ def read_config(path: Path) -> CheckpointConfig:
         stated = outline.quantization_config or fields.get("quantization_config")
         quantization = read_quantization(stated, expert_dtype=model.expert_dtype) if stated else None
         weights_file = _weights_file(outline.transformers_weights)
-        return CheckpointConfig(model.architecture(), quantization, weights_file, model_type)
+        return CheckpointConfig(model.architecture(), quantization, weights_file, outline.model_type)
 
 
 def _weights_file(name: str | None) -> str | None:

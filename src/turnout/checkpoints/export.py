@@ -58,7 +58,8 @@ class Export:
         divides: a layout that divides by the global scales may be chosen.
 
     Attributes:
-        obstacle: why transformers does not read the result without Turnout, or None if it does.
+        method: the `quant_method`.
+        caution: what to tell the user if transformers does not read the result without Turnout.
     """
 
     def __init__(
@@ -80,7 +81,10 @@ class Export:
             if len({each.format for each in kinds}) > 1:
                 raise ValueError("global_scale: no checkpoint holds these exactly beside experts in another format")
             self.method = "modelopt"
-        self.obstacle = self._find_obstacle(kinds)
+        self.caution = (obstacle := self._find_obstacle(kinds)) and (
+            f"transformers does not read this checkpoint without Turnout: {obstacle}. "
+            'Load it with experts_implementation="turnout".'
+        )
 
     def config(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"quant_method": self.method}

@@ -85,7 +85,7 @@ class Checkpoint:
             raise ValueError(f"{self._files.fetch(file)}: cannot read {name} ({error})") from error
 
     def close(self) -> None:
-        """Pages that were read count as this process's memory until their files are closed. Reading opens them again."""
+        """Pages that were read count as the process's memory until their file is closed. Reading opens it again."""
         self._opened.clear()
 
     def other_files(self) -> dict[str, Path]:

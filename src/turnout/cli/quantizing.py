@@ -48,6 +48,5 @@ def quantize_checkpoint(
     total = decimal(sum(file.stat().st_size for file in dest.glob("*.safetensors")))
     out.print(f"The experts went from {decimal(before)} to {decimal(after)}, which {change}.", soft_wrap=True)
     out.print(f"Wrote {dest}: {total} of weights, with quant_method {rounding.export.method!r}", soft_wrap=True)
-    if obstacle := rounding.export.obstacle:
-        note = f"transformers does not read this checkpoint without Turnout: {obstacle}."
-        out.print(f'{note} Load it with experts_implementation="turnout".', soft_wrap=True)
+    if rounding.export.caution:
+        out.print(rounding.export.caution, soft_wrap=True)

@@ -13,7 +13,7 @@ _waiting: ContextVar[list[Callable[[], None]] | None] = ContextVar("waiting", de
 
 @contextmanager
 def all_or_nothing(model: torch.nn.Module) -> Iterator[None]:
-    """PyTorch copies each tensor as it comes to it, and raises at the end. Inside this, no expert changes until then."""
+    """PyTorch copies each tensor as it comes to it, and raises at the end. In here, no expert changes until then."""
     if any(map(has_hooks_after_loading, model.modules())):  # they must see the new weights
         yield
         return

@@ -48,7 +48,7 @@ def encoding_of(weights: Sequence[Weight], rows: Sequence[int], *, whole_blocks:
 
 
 def reblock(weight: Weight, block: Sharing | None) -> Weight:
-    """Each new block takes the scale of the old one at its corner. Values stay if the old are made of whole new ones."""
+    """Each new block takes the scale of the old one at its corner. Values stay if none lies in two old ones."""
     if block is None or weight.block is None:
         return weight
     sizes = weight.shape[1:]

@@ -5,7 +5,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, wraps
 from typing import Any
 
@@ -79,8 +79,10 @@ def _names_of(stand_in: Any, path: str, experts: Experts) -> ExpertNames:
         f"{path}.{name}": torch.empty(weight.shape, device="meta")
         for name, weight in named_projections(experts).items()
     }
-    firsts = [found for key in revert_weight_conversion(stand_in, stacks) if (found := _FIRST_LINEAR.fullmatch(key))]
-    firsts = [found for found in firsts if found[2] in _ORDER]
+    firsts = []
+    with suppress(AttributeError):  # a rule that only transposes stacks looks for the dense parameter
+        keys = revert_weight_conversion(stand_in, stacks)
+        firsts = [found for key in keys if (found := _FIRST_LINEAR.fullmatch(key)) and found[2] in _ORDER]
     if firsts:
         return ExpertNames(firsts[0][1], tuple(sorted((found[2] for found in firsts), key=_ORDER.index)), False)
     (key,) = revert_weight_conversion(stand_in, {f"{path}.0": torch.empty(0)})
@@ -100,8 +102,10 @@ def _published(model: PreTrainedModel, given: State | None, renames: bool) -> tu
     others = _other_quantization(model)
     if others is not None and others.get("quant_method") != "fp8":
         stand_in.config.quantization_config = TranslatedConfig(others, False)
-        _warn(f"No published layout holds Turnout's experts beside {others.get('quant_method')} layers. The weights are "
-              "saved for load_state_dict, and from_pretrained refuses them.")  # fmt: skip
+        _warn(
+            f"No published layout holds Turnout's experts beside {others.get('quant_method')} layers. The weights "
+            "are saved for load_state_dict, and from_pretrained refuses them."
+        )
         return stand_in, state
 
     layers = {path: _take_experts(state, path, module) for path, module in modules.items()}
@@ -116,9 +120,8 @@ def _published(model: PreTrainedModel, given: State | None, renames: bool) -> tu
         vars(config).pop("quantization_config", None)
         vars(config).pop("expert_dtype", None)  # DeepSeek-V4's, which would contradict the new config
     stand_in.config.quantization_config = fields
-    if export.obstacle:
-        _warn(f"transformers does not read this checkpoint without Turnout: {export.obstacle}. Load it with "
-              'experts_implementation="turnout".')  # fmt: skip
+    if export.caution:
+        _warn(export.caution)
     state = revert_weight_conversion(stand_in, state) if renames else state
     for path in list(layers):
         state |= export.tensors(names[path], layers.pop(path))
@@ -140,6 +143,8 @@ def _state_on_cpu(model: PreTrainedModel) -> State:
 
 def _take_experts(state: State, path: str, module: Any) -> Experts:
     """Out of the state dict, which may be the caller's own: a trainer passes one that it gathered from all ranks."""
+    if not module.on_meta().down.is_quantized:
+        raise ValueError(f"{path}: was made dense by itself. Call dequantize_experts(model), and then save the model.")
     held = ExpertsModule(unprepare(module.on_meta()))
     names = held.state_dict()
     if absent := [name for name in names if f"{path}.{name}" not in state]:
