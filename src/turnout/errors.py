@@ -60,10 +60,10 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
 
 def plain(value: Any) -> Any:
     """A NumPy float or a member of an enum as the built-in that it derives from, which is all that kernels take."""
-    if value.__class__ in (str, int, float, bool):  # torch.compile cannot guard on type() of a constant result
-        return value
     if isinstance(value, str):
-        return str.__str__(value)
+        return value if value.__class__ is str else str.__str__(value)  # torch.compile cannot guard on type() here
+    if torch.compiler.is_compiling() or isinstance(value, bool):  # a number may be symbolic
+        return value
     if isinstance(value, int):
         return int(value)
     return float(value) if isinstance(value, float) else value

@@ -43,6 +43,7 @@ class Matmul(NamedTuple):
     gpu: Gpu | None
     precision: str = "fast"
     status: torch.Tensor | None = None
+    exact_weights: bool = False  # a backend that would round them to bf16 declines
 
 
 class Term(NamedTuple):

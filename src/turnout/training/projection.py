@@ -72,16 +72,13 @@ class PlannedOps(NamedTuple):
     target: Target
 
     def project(
-        self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str, *terms: Term
+        self, x: torch.Tensor, weight: Weight, dtype: torch.dtype, precision: str, exact_weights: bool, *terms: Term
     ) -> torch.Tensor:
         out = x.new_empty(self.plan.rows.numel(), weight.shape[1], dtype=dtype)
-        matmul = Matmul(x, None, weight, self.plan, None, None, out, self.target.gpu, precision)
-        # Hopper has no products of fp32 rows, which only a guarded fp16 intermediate brings here.
-        wanted = (
-            "triton"
-            if self.target.backend == "hopper" and x.dtype == torch.float32 != weight.data.dtype
-            else self.target.backend
-        )
+        matmul = Matmul(x, None, weight, self.plan, None, None, out, self.target.gpu, precision, None, exact_weights)
+        # Two needs of training's own are beyond Hopper: exact weights, and the fp32 rows that guard against overflow.
+        is_special = exact_weights or x.dtype == torch.float32 != weight.data.dtype
+        wanted = None if self.target.backend == "hopper" and is_special else self.target.backend
         Target(choose(matmul, wanted), self.target.gpu).steps.project(matmul, terms)
         return out
 
@@ -152,18 +149,19 @@ class Projection(NamedTuple):
     routes: PlannedOps
 
     def forward(
-        self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high"
+        self, x: torch.Tensor, dtype: torch.dtype, precision: str = "high", exact_weights: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The result, and `low`."""
         if self.padded is None:
-            return self.routes.project(x, self.weight, dtype, precision), None
+            return self.routes.project(x, self.weight, dtype, precision, exact_weights), None
         if dtype == x.dtype:
             lows: tuple[torch.Tensor, ...] = (self.shrink(x),)
         else:  # a wider result is wanted, so the narrow rows go on with their rounding error
             exact = self.shrink(x, torch.float32)
             lows = x.new_empty(exact.shape), x.new_empty(exact.shape)
             self.routes.target.steps.split(exact, *lows)
-        return self.routes.project(x, self.weight, dtype, precision, *map(self.expansion, lows)), lows[0]
+        terms = map(self.expansion, lows)
+        return self.routes.project(x, self.weight, dtype, precision, exact_weights, *terms), lows[0]
 
     def shrink(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         assert self.padded is not None

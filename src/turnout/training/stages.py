@@ -16,6 +16,8 @@ from ..schedule import Plan
 from ..weights import Experts, gate_and_up, projections
 from .projection import PaddedLora, PerMatrix, PlannedOps, Projection, Target
 
+NARROW = 128
+
 Tensors = tuple[torch.Tensor, ...]
 Lows = tuple[torch.Tensor | None, ...]  # one for each projection
 
@@ -30,8 +32,12 @@ def intermediate_dtype(experts: Experts, dtype: torch.dtype, precision: str, in_
 
 
 def kept_dtype(experts: Experts, dtype: torch.dtype, intermediate: torch.dtype) -> torch.dtype:
-    """Where the activation's derivative jumps, rounding to 16 bits would put values on the wrong side of it."""
-    return torch.float32 if experts.activation.has_a_kink or intermediate != dtype else dtype
+    """Where the activation's derivative jumps, rounding to 16 bits would put values on the wrong side of it.
+
+    A narrow layer has too few values for the errors of that rounding to average out.
+    """
+    is_sensitive = experts.activation.has_a_kink or experts.intermediate_size < NARROW
+    return torch.float32 if is_sensitive or intermediate != dtype else dtype
 
 
 class Stages(NamedTuple):
@@ -106,7 +112,8 @@ class Stages(NamedTuple):
 
     def _preactivations(self, first: list[Projection]) -> tuple[Tensors, Lows]:
         """Never from x rounded to FP8, which would put gradients several percent off."""
-        results = [each.forward(self.x, kept_dtype(self.experts, self.x.dtype, self.intermediate)) for each in first]
+        dtype = kept_dtype(self.experts, self.x.dtype, self.intermediate)
+        results = [each.forward(self.x, dtype, exact_weights=self.experts.activation.has_a_kink) for each in first]
         return tuple(result for result, _ in results), tuple(low for _, low in results)
 
     def _activating(self, preactivations: Tensors, weighted: bool) -> Activating:

@@ -21,6 +21,8 @@ class Codec:
     lines: int = 0  # of a strip's scales, for each 128 inputs
     groups: int = 0  # the lines that do not hold zero points
     fp16_scales: bool = False
+    split_scales: bool = False  # weights take only their scale's power of two, and 128 inputs' product its mantissa
+    rounds: bool = False  # weights are rounded to bf16
 
 
 class FlatMatrix(NamedTuple):

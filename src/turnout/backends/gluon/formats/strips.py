@@ -56,6 +56,23 @@ def places(words: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def scale_bits(words: gl.tensor, CODEC: gl.constexpr) -> gl.tensor:
+    """The 16-bit scale in each word's low half, as the bits of an fp32."""
+    if CODEC.fp16_scales:
+        bits = words.to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32).to(gl.int32, bitcast=True)
+    else:
+        bits = words << 16
+    return bits
+
+
+@gluon.jit
+def mantissas(line: gl.tensor, CODEC: gl.constexpr) -> gl.tensor:
+    """From lines [N, 8, 1] to each row's scale over its power of two, [N, 16]."""
+    bits = scale_bits(gl.join(line, line >> 16).permute(0, 3, 1, 2).reshape(line.shape[0], STRIP), CODEC)
+    return (bits & 0x007FFFFF | 0x3F800000).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def permute_bytes(words: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """A selector's 4 picks a zero."""
     return gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, selector], gl.int32, True, 1)

@@ -32,6 +32,8 @@ def decline(work: Layer | Matmul) -> str | None:
     if None in codecs or len(set(codecs)) > 1:
         blocks = " and ".join(dict.fromkeys(str(rows.weight.block) for rows in matrices))
         return f"it needs one kind of scale in all projections, in blocks of {decoder.BLOCKS}, and these have {blocks}"
+    if isinstance(work, Matmul) and work.exact_weights and codecs[0] is not None and codecs[0].rounds:
+        return "it rounds these weights to bf16"
     _, outputs, inputs = weight.shape
     if outputs % 16 or inputs % 16:
         return f"it needs sizes that are multiples of 16, not {outputs} and {inputs}"

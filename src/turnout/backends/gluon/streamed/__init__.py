@@ -94,7 +94,7 @@ def forward(layer: Layer) -> None:
         *(flat_matrix(gate or up), flat_matrix(up), active, between, factors, experts.activation_table, tokens),
         *(*functions, shape),
         num_warps=8 if few else 4,
-        maxnreg=(80 if codec.lines <= 4 else 96) if packed else 128,
+        maxnreg=(96 if codec.lines > 4 or codec.split_scales else 80) if packed else 128,
         launch_pdl=chained(gpu),
     )
     few = hidden // STRIP <= 2 * gpu.multiprocessors

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from ..formats.fp8_block import TO_BF16
+from ..formats.strips import mantissas
 from ..fragments import GRANULE, ITEM_K, STRIP, along, operand_layout, per_item, sums_layout
 
 TOKENS = gl.constexpr(8)
@@ -43,6 +44,8 @@ def multiply(weights: gl.tuple, inputs: gl.tuple, DECODE: gl.constexpr, CODEC: g
         sums = mma_v2(values, inputs[i], sums)
     if CODEC.block_scaled:
         sums *= per_item(weights[2], SUMS)
+    if CODEC.split_scales:
+        sums *= gl.convert_layout(mantissas(weights[2], CODEC), gl.SliceLayout(2, SUMS), True)[:, :, None]
     return sums
 
 

@@ -29,7 +29,14 @@ def accumulate(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     codes, scales = _load_runs(weight, expert, output, start, inputs, LAYOUT, TILE.block_k, TILE.block_k)
-    codes = codes.reshape(output.shape[0], TILE.block_k).to(tl.float16 if tokens.dtype == tl.float16 else tl.bfloat16)
+    return add_scaled_product(total, codes.reshape(output.shape[0], TILE.block_k), scales, tokens, factor)
+
+
+@triton.jit
+def add_scaled_product(
+    total: tl.tensor, codes: tl.tensor, scales: tl.tensor, tokens: tl.tensor, factor: tl.tensor | None
+) -> tl.tensor:
+    codes = codes.to(tl.float16 if tokens.dtype == tl.float16 else tl.bfloat16)
     return total + dot(codes, tokens, None) * (scales if factor is None else scales * factor)
 
 

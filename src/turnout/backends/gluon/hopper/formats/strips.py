@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.extra import libdevice
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -14,7 +15,7 @@ from .....weights import Rows
 from .... import Layer, Matmul, Numerics
 from ....common.numerics import outputs_dtype, weights_of
 from ....common.padding import padded
-from ...formats.strips import strip_scales
+from ...formats.strips import mantissas, strip_scales
 from ...fragments import GRANULE, STRIP
 from ...intrinsics import async_load
 from ...operands import Codec
@@ -106,6 +107,45 @@ def multiply(
 
 
 @gluon.jit
+def _load_line(ring: Ring, stage: gl.tensor, WHICH: gl.constexpr, GROUP: gl.constexpr, LINE: gl.constexpr) -> gl.tensor:
+    lines = ring.weight_scales.index(stage).slice(WHICH * STRIPS + GROUP * 4, 4)
+    return lines.slice(8 * LINE, 8, 1).load(gl.SliceLayout(2, _WORDS))[:, :, None]
+
+
+@gluon.jit
+def _load_share(
+    ring: Ring, stage: gl.tensor, WHICH: gl.constexpr, GROUP: gl.constexpr, INDEX: gl.constexpr, CODEC: gl.constexpr
+) -> gl.tuple:
+    """One granule of the warpgroup's rows of a half, and then the lines of its scales."""
+    loaded = (ring.weights.index(2 * stage + WHICH).slice(GROUP * 4, 4).slice(8 * INDEX, 8, 1).load(_WORDS),)
+    for line in gl.static_range(gl.constexpr(CODEC.lines)):  # the compiler drops those that this granule has no use for
+        loaded += (_load_line(ring, stage, WHICH, GROUP, line),)
+    return loaded
+
+
+@gluon.jit
+def _load_mantissas(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, CODEC: gl.constexpr) -> gl.tuple:
+    low = mantissas(_load_line(ring, stage, 0, GROUP, 0), CODEC).reshape(SHARE)
+    return low, mantissas(_load_line(ring, stage, 1, GROUP, 0), CODEC).reshape(SHARE)
+
+
+@gluon.jit
+def _scale_rows(sums: gl.tuple, factors: gl.tuple) -> gl.tuple:
+    """`factors` has a tensor for each half."""
+    scaled = ()
+    for i in gl.static_range(len(sums)):
+        factor = gl.convert_layout(factors[2 * i // len(sums)], gl.SliceLayout(1, sums[i].type.layout), True)
+        scaled += (sums[i] * factor[:, None],)
+    return scaled
+
+
+@gluon.jit
+def _change_unit(sums: gl.tuple, old: gl.tuple, new: gl.tuple) -> gl.tuple:
+    """With split scales, sums are kept in units of the step's mantissas. A second set would not fit in registers."""
+    return _scale_rows(sums, (libdevice.fast_dividef(old[0], new[0]), libdevice.fast_dividef(old[1], new[1])))
+
+
+@gluon.jit
 def _decode_share(
     ring: Ring,
     stage: gl.tensor,
@@ -115,12 +155,8 @@ def _decode_share(
     DECODE: gl.constexpr,
     CODEC: gl.constexpr,
 ) -> gl.tensor:
-    """One granule of the warpgroup's rows of a half."""
-    words = ring.weights.index(2 * stage + WHICH).slice(GROUP * 4, 4).slice(8 * INDEX, 8, 1)
-    lines, scales = ring.weight_scales.index(stage).slice(WHICH * STRIPS + GROUP * 4, 4), ()
-    for line in gl.static_range(gl.constexpr(CODEC.lines)):  # the compiler drops those that this granule has no use for
-        scales += (lines.slice(8 * line, 8, 1).load(gl.SliceLayout(2, _WORDS))[:, :, None],)
-    return DECODE(words.load(_WORDS), scales, INDEX, ring.tokens[0].dtype, CODEC).reshape(SHARE, GRANULE)
+    loaded = _load_share(ring, stage, WHICH, GROUP, INDEX, CODEC)
+    return DECODE(loaded[0], loaded[1:], INDEX, ring.tokens[0].dtype, CODEC).reshape(SHARE, GRANULE)
 
 
 @gluon.jit
@@ -137,8 +173,13 @@ def _multiply_by_warps(
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
     low = gl.zeros([SHARE, BLOCK_M], gl.float32, LAYOUT)
     high = gl.zeros_like(low)
+    unit = _load_mantissas(ring, await_full(ring, step), GROUP, CODEC) if CODEC.split_scales else ()
     for k in range(steps):
         stage = await_full(ring, step + k)
+        if CODEC.split_scales:
+            new_unit = _load_mantissas(ring, stage, GROUP, CODEC)
+            low, high = _change_unit((low, high), unit, new_unit)
+            unit = new_unit
         for granule in gl.static_range(ring.weights.shape[2] // 8):
             tokens = piece_tokens(ring, stage, BLOCK_M, 0, 0).slice(granule * GRANULE, GRANULE, 1)
             tokens = tokens.permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
@@ -147,7 +188,7 @@ def _multiply_by_warps(
                 as_operand(_decode_share(ring, stage, 1, GROUP, granule, DECODE, CODEC), LAYOUT), tokens, high
             )
         release_stage(ring, step + k, True)
-    return low, high
+    return _scale_rows((low, high), unit) if CODEC.split_scales else (low, high)
 
 
 @gluon.jit
@@ -165,19 +206,29 @@ def _multiply_by_warpgroup(
     GRANULES: gl.constexpr = ring.weights.shape[2] // 8
     BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
     sums = zero_sums(BLOCK_M, BITS) + zero_sums(BLOCK_M, BITS)
+    stage = await_full(ring, step)
+    ahead = _load_share(ring, stage, 0, GROUP, 0, CODEC)
+    unit = _load_mantissas(ring, stage, GROUP, CODEC) if CODEC.split_scales else ()
     for k in range(steps):
-        stage = await_full(ring, step + k)
         issued, fragments = sums, ()
         for granule in gl.static_range(GRANULES):
             before, issued = issued, ()
             for half in gl.static_range(2):
-                weights = _decode_share(ring, stage, half, GROUP, granule, DECODE, CODEC)
+                if granule == 0 and half == 0:
+                    weights = DECODE(ahead[0], ahead[1:], 0, ring.tokens[0].dtype, CODEC).reshape(SHARE, GRANULE)
+                else:
+                    weights = _decode_share(ring, stage, half, GROUP, granule, DECODE, CODEC)
                 for i in gl.static_range(PIECES):
                     operand, total = as_operand(weights, gl.constexpr(sums[i].type.layout)), before[half * PIECES + i]
                     tokens = piece_tokens(ring, stage, BLOCK_M, i, 0).slice(granule * GRANULE, GRANULE, 1)
                     issued += (warpgroup_mma(operand, tokens.permute((1, 0)), total, is_async=True),)
                     if BITS == 16:  # Triton cannot name 8-bit values in a wait
                         fragments += (operand,)
+        stage = await_full(ring, step + gl.minimum(k + 1, steps - 1))
+        ahead = _load_share(ring, stage, 0, GROUP, 0, CODEC)
+        new_unit = _load_mantissas(ring, stage, GROUP, CODEC) if CODEC.split_scales else ()
         sums = warpgroup_mma_wait(0, deps=issued + fragments)[: 2 * PIECES]
         release_stage(ring, step + k, True)
-    return sums
+        if CODEC.split_scales:
+            sums, unit = _change_unit(sums, unit, new_unit), new_unit
+    return _scale_rows(sums, unit) if CODEC.split_scales else sums
