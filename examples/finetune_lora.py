@@ -1,12 +1,14 @@
-"""Fine-tunes a Hugging Face model on a text file, with LoRA beside experts that are frozen at 4 bits."""
+"""Fine-tunes a Hugging Face model with TRL on the paragraphs of a text file. LoRA runs beside 4-bit experts."""
 
 from pathlib import Path
 
 import torch
 import typer
+from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import SFTConfig, SFTTrainer
 
-import turnout
 from turnout.integrations.transformers import quantize_experts, register
 
 
@@ -21,28 +23,38 @@ def main(
 ) -> None:
     if adapter.exists():
         raise typer.BadParameter(f"{adapter} exists already")
-    register()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    ids = AutoTokenizer.from_pretrained(model_id)(text.read_text(encoding="utf-8"), return_tensors="pt").input_ids
-    if ids.shape[1] < 2:
-        raise typer.BadParameter(f"{text} holds too little text")
+    paragraphs = [each for each in text.read_text(encoding="utf-8-sig").split("\n\n") if each.strip()]
+    if not paragraphs:
+        raise typer.BadParameter(f"{text} holds no text")
 
-    model = AutoModelForCausalLM.from_pretrained(model_id, experts_implementation="turnout", device_map=device)
+    register()
+    model = AutoModelForCausalLM.from_pretrained(
+        model_id, experts_implementation="turnout", device_map="cuda" if torch.cuda.is_available() else "cpu"
+    )
     if not getattr(model, "is_quantized", False):  # gpt-oss comes at 4 bits
         quantize_experts(model, "mxfp4")
-    turnout.nn.add_lora(model, rank)
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=learning_rate)
 
-    model.train()
-    for step in range(steps):
-        start = int(torch.randint(max(ids.shape[1] - length, 0) + 1, ()))
-        batch = ids[:, start : start + length].to(device)
-        loss = model(batch, labels=batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        print(f"step {step}: loss {loss.item():.3f}")
-    turnout.nn.save_lora(model, adapter)
+    trainer = SFTTrainer(
+        model,
+        SFTConfig(
+            str(adapter),
+            max_steps=steps,
+            max_length=length,
+            learning_rate=learning_rate,
+            logging_steps=1,
+            use_cpu=not torch.cuda.is_available(),
+        ),
+        train_dataset=Dataset.from_dict({"text": paragraphs}),
+        processing_class=AutoTokenizer.from_pretrained(model_id),
+        peft_config=LoraConfig(
+            r=rank,
+            lora_alpha=rank,
+            target_modules="all-linear",
+            target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        ),
+    )
+    trainer.train()
+    trainer.save_model()
 
 
 if __name__ == "__main__":

@@ -5,21 +5,19 @@ import runpy
 from pathlib import Path
 
 import pytest
-import tokenizers
-import transformers
+from safetensors.torch import load_file
 
-from support.tiny_models import VOCABULARY, build
+from support.adapters import WORDS, tokenizer
+from support.tiny_models import build
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-WORDS = [f"w{number}" for number in range(VOCABULARY)]
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     build("granitemoe").save_pretrained(tmp_path / "model")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
     def run(script, *arguments):
         monkeypatch.setattr("sys.argv", [script, "--model-id", str(tmp_path / "model"), *map(str, arguments)])
@@ -38,6 +36,7 @@ def test_generate(run):
 def test_finetune_lora(run, tmp_path):
     (tmp_path / "text").write_text(" ".join(WORDS[3:30]))
     printed = run("finetune_lora.py", tmp_path / "text", tmp_path / "adapter", "--steps", 5, "--learning-rate", 0.01)
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    losses = [float(loss) for loss in re.findall(r"'loss': '?([\d.]+)", printed)]
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
-    assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+    factors = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert sum("experts" in name and bool(each.any()) for name, each in factors.items()) == 8
