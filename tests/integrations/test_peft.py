@@ -21,10 +21,12 @@ from support.adapters import (
 )
 from support.hooked_models import build as build_hooked
 from support.tiny_models import HIDDEN, build, edit_json, save_quantized
-from turnout import Router, testing
+from turnout import Router, reference, route, testing
 from turnout.convert.prepare import pack
 from turnout.formats import QUANTIZED
+from turnout.integrations.peft.layer import active_lora
 from turnout.integrations.transformers import quantize_experts, register
+from turnout.integrations.transformers.experts import read_experts
 from turnout.nn import ExpertsModule, MoE, add_lora, load_lora, save_lora
 
 register()
@@ -201,6 +203,24 @@ def test_it_compiles_whole_with_activation_checkpointing():
     torch.testing.assert_close(gradients(model), wanted)
 
 
+@pytest.mark.parametrize("format", [None, *QUANTIZED])
+def test_the_kernels_take_pefts_factors(device, format):
+    model = on_turnout(build("qwen3_moe", moe_intermediate_size=128)).to(device)
+    if format is not None:
+        quantize_experts(model, format)
+    layer = tuned(model, target_modules=[]).get_base_model().model.layers[0].mlp.experts
+    x = testing.random_rows(64, HIDDEN, device=device)
+    routing = route(testing.random_rows(64, 4, device=device), Router(2))
+    out = layer(x, routing.expert_ids, routing.weights)
+    loras = {each.parameter_name: active_lora(each) for each in (layer, layer.base_layer)}
+    base = layer.get_base_layer()
+    expected = reference.apply_experts(x, routing, base.as_experts(loras) if format else read_experts(base, loras))
+    testing.assert_rows_close(out, expected, limit=0.06 if format == "fp8_block" else 0.02)
+    factors = [each for each in layer.parameters() if each.requires_grad]
+    for ours, exact in zip(*(torch.autograd.grad(each.sum(), factors) for each in (out, expected)), strict=True):
+        assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
 def test_transformers_own_adapter_methods(tmp_path):
     ours, _ = pair("granitemoe", "int4")
     fresh = copy.deepcopy(ours)
@@ -263,8 +283,18 @@ def test_add_lora_joins_pefts_adapter(tmp_path, order, format):
 
 @pytest.mark.parametrize("order", ["peft first", "add_lora first"])
 def test_add_lora_refuses_an_adapter_that_could_not_be_loaded_again(order):
-    with pytest.raises(ValueError, match=r"^lora_dropout: "):
-        with_both(order, pair()[0], lora_dropout=0.1)
+    with pytest.raises(ValueError, match=r"^use_dora: "):
+        with_both(order, pair()[0], use_dora=True)
+
+
+@pytest.mark.parametrize("order", ["peft first", "add_lora first"])
+def test_add_lora_beside_dropout_on_attention(tmp_path, order):
+    ours, dense = pair()
+    with pytest.warns(UserWarning, match="lora_dropout stays on PEFT's other layers"):
+        model = with_both(order, ours, lora_dropout=0.5)
+    assert_differs(model.train(), logits(copy.deepcopy(model).eval()))
+    model.eval().save_pretrained(tmp_path)
+    assert_gives(peft.PeftModel.from_pretrained(dense, tmp_path), logits(model))
 
 
 def test_factors_that_peft_would_leave_out_are_refused(tmp_path):

@@ -2,37 +2,28 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from support.adapters import TOKENS, disturb, on_turnout
 from support.damage import FAULTS, reports_damage
 from support.hooked_models import build as build_hooked
 from support.hooked_models import relative_error
-from support.tiny_models import HIDDEN, VOCABULARY, build, edit_json, round_experts
+from support.tiny_models import HIDDEN, build, edit_json, round_experts
 from turnout import Router, testing
 from turnout.convert.prepare import pack
 from turnout.integrations.transformers import quantize_experts, register
 from turnout.nn import MoE, add_lora, load_lora, save_lora
 
 register()
-TOKENS = torch.randint(3, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-
-
-def on_turnout(model):
-    model = copy.deepcopy(model)
-    model.set_experts_implementation("turnout")
-    return model
-
-
-def disturb(model):
-    for name, parameter in model.named_parameters():
-        if name.endswith(".b"):
-            parameter.data.normal_(std=0.1)
 
 
 def assert_same_logits(ours, theirs, base):
@@ -94,11 +85,84 @@ def test_we_read_pefts_and_write_it_back(tmp_path, model_type, options):
     assert_same_logits(ours, peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "ours"), base)
 
 
-def test_pefts_own_wrappers_run_on_dense_experts():
-    base = build("qwen3_moe", torch.float32)
-    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=BOTH, init_lora_weights=False)
+def transposed(a, b, experts):
+    """The same update from PEFT's A and B for a stack whose last two axes it took the other way round."""
+    a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts))
+    return b.permute(2, 1, 0).flatten(0, 1), a.permute(2, 1, 0).flatten(1)
+
+
+def grouped_by_expert(a, b, experts):
+    return a, b.unflatten(1, (-1, experts)).mT.flatten(1)
+
+
+GROUPED = {"lora_B_layout": "grouped_by_expert"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "store"),
+    [
+        ("olmoe", {"peft_version": "0.18.1"}, transposed),  # its gate_up_proj is square
+        ("olmoe", {"peft_version": None}, transposed),
+        ("olmoe", {"peft_version": "0.19.1.dev0@abc"}, None),
+        ("gpt_oss", {"peft_version": None}, None),
+        ("gpt_oss", {"peft_version": "0.19.0"}, transposed),
+        ("olmoe", GROUPED, grouped_by_expert),
+        (
+            "olmoe",
+            {"unsloth_fused_expert_lora": {"parameters": {"gate_up_proj": GROUPED, "down_proj": GROUPED}}},
+            grouped_by_expert,
+        ),
+    ],
+)
+def test_other_layouts_are_read(tmp_path, model_type, fields, store):
+    base = build(model_type, torch.float32)
+    config = peft.LoraConfig(r=3, target_modules=[], target_parameters=BOTH, init_lora_weights=False)
     theirs = peft.get_peft_model(copy.deepcopy(base), config)
-    assert_same_logits(on_turnout(theirs), theirs, base)
+    theirs.save_pretrained(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", lambda held: held.update(fields))
+    if fields.get("peft_version", "") is None:
+        edit_json(tmp_path / "adapter_config.json", lambda held: held.pop("peft_version"))
+    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "adapter_model.safetensors").items()}
+    for a in [key for key in tensors if store and "lora_A" in key]:
+        b = a.replace("lora_A", "lora_B")
+        tensors[a], tensors[b] = (each.contiguous() for each in store(tensors[a], tensors[b], 4))
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    ours = on_turnout(base)
+    load_lora(ours, tmp_path)
+    assert_same_logits(ours, theirs, base)
+    save_lora(ours, tmp_path, overwrite=True)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["peft_version"] == "0.22.0"
+    assert_same_logits(ours, peft.PeftModel.from_pretrained(on_turnout(base), tmp_path), base)
+
+
+def test_a_shared_expert_goes_on_training():
+    layer = MoE(HIDDEN, 32, 4, Router(2), shared_size=32)
+    add_lora(layer, 2, freeze=False)
+    frozen = [name for name, each in layer.named_parameters() if not each.requires_grad]
+    assert frozen == ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def test_codes_are_not_parametrised():
+    layer = MoE(HIDDEN, 128, 4, Router(2))
+    torch.nn.utils.parametrize.register_parametrization(
+        layer.experts.quantize("fp8_block"), "down_proj", torch.nn.Identity()
+    )
+    with pytest.raises(NotImplementedError, match="down_proj: a parametrisation would change codes"):
+        layer(torch.ones(1, HIDDEN))
+
+
+def test_it_works_without_peft(tmp_path):
+    script = """
+import sys
+sys.modules["peft"] = None
+import torch, turnout
+old, new = (turnout.nn.MoE(32, 32, 4, turnout.Router(2)) for _ in range(2))
+turnout.nn.add_lora(old, 2)
+turnout.nn.save_lora(old, sys.argv[1])
+turnout.nn.load_lora(new, sys.argv[1])
+assert torch.equal(old.experts.adapter.down_proj.a, new.experts.adapter.down_proj.a)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
 def test_beside_pefts_lora_on_attention(tmp_path):
@@ -155,6 +219,11 @@ def test_an_adapter_is_never_left_out_doubled_or_overwritten(tmp_path):
     ("changes", "message"),
     [
         ({"use_dora": True}, "use_dora"),
+        ({"use_bdlora": {"nblocks": 2}}, "use_bdlora"),
+        ({"a_key_of_a_later_peft": 2}, "a_key_of_a_later_peft"),
+        ({"lora_B_layout": "diagonal"}, "json: lora_B_layout"),
+        ({"peft_version": "new"}, "peft_version"),
+        ({"peft_version": "0.18.1"}, "transposed as PEFT 0.18.1 wrote it"),
         ({"peft_type": "IA3"}, "peft_type"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"r": 5}, r"lora_A.weight: expected shape \[20, 128\], got \[8, 128\]"),

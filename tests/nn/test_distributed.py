@@ -105,6 +105,27 @@ def test_add_lora_over_every_format(ranks, tmp_path, format, way, is_prepared):
     ranks.run(train_a_moe, format, is_prepared, way, tmp_path)
 
 
+def train_on_a_gpu(format):
+    alone, x = new_moe(format, False).cuda(), testing.random_rows(64, HIDDEN, device="cuda")
+    alone[0].experts.prepare()
+    add_lora(alone, 4)
+    model = copy.deepcopy(disturb(alone))
+    for part in (model[0], model):
+        fully_shard(part, mesh=init_device_mesh("cuda", (1,)), mp_policy=BF16)
+    for _ in range(2):  # the gathered weights lie elsewhere the second time
+        for each in (model, alone):
+            each(x).float().square().sum().backward()
+    assert_same_gradients(model, alone, 0.01)
+
+
+@pytest.mark.gpu
+def test_the_kernels_under_fsdp(tmp_path):
+    alone = Ranks(1, tmp_path, "nccl", patience=400)
+    for format in ("fp8_block", "int4"):
+        alone.run(train_on_a_gpu, format)
+    alone.stop()
+
+
 def step_both(model, alone, limit):
     mine = TOKENS[dist.get_rank(), None]
     model(input_ids=mine, labels=mine, use_cache=False).loss.backward()

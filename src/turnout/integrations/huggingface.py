@@ -19,7 +19,11 @@ def runs_on_turnout(module: Any) -> bool:
 
 
 def register_with_peft() -> None:
-    import_module(".peft", __package__).register()
+    try:
+        import_module(".peft", __package__).register()
+    except ImportError:
+        if sys.modules.get("peft"):  # otherwise it is absent, or too old for this transformers, and nobody can use it
+            raise
 
 
 def follow_in_peft(model: torch.nn.Module) -> None:

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -93,12 +94,16 @@ def shard_layers(model: torch.nn.Module) -> None:
 def check_adoptable(config: Any) -> None:
     if not isinstance(config, LoraConfig) or config.peft_type != "LORA":
         raise bad_value("peft_config", "a LoraConfig, beside LoRA on the experts", f"a {type(config).__name__}")
-    check_options(config)
+    check_options(config, "lora_dropout")
 
 
 def adopt(model: torch.nn.Module, configs: dict[str, Any], adapter: str, loras: dict[str, Loras]) -> None:
     """Adds a layer for each of the factors, and what it takes to load them again to the adapter's config."""
     config = configs[adapter] = copy.copy(configs[adapter])  # the user may give theirs to another model
+    if config.lora_dropout:
+        message = "lora_dropout stays on PEFT's other layers, but is saved as 0: beside experts, PEFT loads no other"
+        warnings.warn(message, stacklevel=1)
+        config.lora_dropout = 0.0
     ranks, alphas, targets = {}, {}, []
     others, sites = tuner_layers(model), find_sites(model)
     paths = {module: path for path, module in model.named_modules()}

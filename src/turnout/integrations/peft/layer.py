@@ -54,7 +54,8 @@ class ParamWrapper(stock.ParamWrapper):
         site = self.site
         if not site.is_quantized:
             return super().get_param()
-        return torch.empty((), dtype=torch.float32, device=site.device).expand(site.shapes[self.parameter_name])
+        dense = torch.empty((), dtype=torch.float32, device=site.device).expand(site.shapes[self.parameter_name])
+        return dense.mT if getattr(site.module, "is_transposed", False) else dense  # PEFT reads that attribute too
 
     def check_mergeable(self) -> None:
         if self.site.is_quantized and len(self.lora_A):
@@ -83,10 +84,10 @@ def active_lora(layer: stock.ParamWrapper, read: Any = lambda weight: weight) ->
     return Lora(torch.cat([lora.a for lora in loras], 1), torch.cat([lora.b * lora.scale for lora in loras], 2))
 
 
-def check_options(config: LoraConfig) -> None:
+def check_options(config: LoraConfig, *excepted: str) -> None:
     variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
     for name in (*_UNAPPLIED, *variants):
-        if value := getattr(config, name, None):
+        if name not in excepted and (value := getattr(config, name, None)):
             raise bad_value(name, "it to be off, as LoRA on experts does not apply it", repr(value))
     if config.init_lora_weights not in _STARTS:
         raise bad_value("init_lora_weights", f"one of {_STARTS} for LoRA on experts", repr(config.init_lora_weights))

@@ -1,7 +1,5 @@
 """Turnout as an `experts_implementation` of transformers. Importing this changes nothing there; `register` does."""
 
-from importlib.util import find_spec
-
 import torch
 from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
@@ -43,8 +41,7 @@ def register() -> None:
     watch_restoring()
     watch_models()
     spare_pinned_dtypes()
-    if find_spec("peft"):
-        register_with_peft()
+    register_with_peft()
 
 
 def quantize_experts(
