@@ -24,7 +24,7 @@ def arguments(layer: Layer, tokens: int) -> dict[str, Any]:
 
 
 def calls() -> list[Call]:
-    layers = [make_layer(name, TOKENS[-1], META) for name in LAYERS]
+    layers = [make_layer(name, TOKENS, META) for name in LAYERS]
     return [
         describe(turnout.moe, **arguments(layer._replace(experts=pack(layer.experts)), tokens), batch_invariant=flag)
         for layer in layers
@@ -43,7 +43,7 @@ def checked(layer: Layer, given: dict[str, Any], rows: torch.Tensor, **options: 
 
 
 def invariance_costs(name: str) -> list[float]:
-    layer, costs = make_layer(name, TOKENS[-1]), []
+    layer, costs = make_layer(name, TOKENS), []
     prepared = layer._replace(experts=turnout.prepare(layer.experts))
     for tokens in TOKENS:
         given, rows = arguments(prepared, tokens), sample(tokens)[:4]
@@ -53,7 +53,7 @@ def invariance_costs(name: str) -> list[float]:
 
 
 def show_large_batch() -> None:
-    layer, graphs, peaks = make_layer("qwen3-30b", LARGE), {}, {}
+    layer, graphs, peaks = make_layer("qwen3-30b", (TOKENS[-1], LARGE)), {}, {}
     for tokens in (TOKENS[-1], LARGE):
         given = arguments(layer, tokens)
         torch.cuda.reset_peak_memory_stats()

@@ -14,10 +14,8 @@ import multiprocessing
 import os
 import sys
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import geometric_mean, mean
@@ -25,38 +23,22 @@ from typing import Any
 
 import torch
 from harness import DEVICE, Graph, capture, microseconds, sample
-from layers import LAYERS, TOKENS, Batch, Layer, make_batch, make_layer
+from layers import GRIDS, Batch, Forward, Layer, make_batch, make_layer
+from peers import PEERS, build, is_installed
 
 import turnout
 from turnout import reference, testing
 from turnout.cli.roofline import Ceilings, ceilings_of, floor_of
 
 OURS = "*turnout"
-PEERS = (
-    "vllm-triton",
-    "deepgemm",
-    "deepgemm-tight",
-    "grouped-mm",
-    "marlin",
-    "triton-kernels",
-    "humming-indexed",
-    "humming-grouped",
-)
 Row = dict[str, Any]
 
 
-def is_installed(peer: str) -> bool:
-    """Every peer is routed by vLLM's kernels."""
-    return find_spec("vllm") is not None and (not peer.startswith("humming") or find_spec("humming") is not None)
-
-
-def contender(name: str, layer: Layer) -> Callable[[Batch], torch.Tensor] | None:
-    if name == OURS:
-        fixed = {"router": layer.router, "experts": turnout.prepare(layer.experts), "choice_bias": layer.choice_bias}
-        return lambda batch: turnout.moe(**batch._asdict(), **fixed)
-    import peers
-
-    return getattr(peers, name.replace("-", "_"))(layer)
+def contender(name: str, layer: Layer) -> Forward | None:
+    if name != OURS:
+        return build(name, layer)
+    fixed = {"router": layer.router, "experts": turnout.prepare(layer.experts), "choice_bias": layer.choice_bias}
+    return lambda batch: turnout.moe(**batch._asdict(), **fixed, precision=layer.precision)
 
 
 def measure(layer: Layer, batch: Batch, graphs: dict[str, Graph], skew: float, ceilings: Ceilings) -> Row:
@@ -74,13 +56,14 @@ def measure(layer: Layer, batch: Batch, graphs: dict[str, Graph], skew: float, c
         x_scale = None if batch.x_scale is None else batch.x_scale[rows]
         expected = reference.apply_experts(batch.x[rows], sampled, experts, x_scale=x_scale)
         errors.append({name: graph.errors(rows, expected) for name, graph in graphs.items()})
-        floors.append(floor_of(experts, routing.expert_ids, row_bytes, ceilings).seconds)
+        floors.append(floor_of(experts, routing.expert_ids, row_bytes, ceilings, layer.precision).seconds)
         times.append(microseconds(graphs))
 
     pooled = {name: torch.cat([draw[name] for draw in errors]) for name in graphs}
     # Turnout answers for its worst row, a peer only for its mean.
     judged = {name: float(each.max() if name == OURS else each.mean()) for name, each in pooled.items()}
-    wrong = {name: error for name, error in judged.items() if error > testing.error_limit(experts)}
+    limit = testing.error_limit(experts, precision=layer.precision)
+    wrong = {name: error for name, error in judged.items() if error > limit}
     for name, error in wrong.items():
         print(f"{name} is WRONG at {tokens} tokens, by {error:.2%}", flush=True)
     right = [name for name in graphs if name not in wrong]
@@ -102,7 +85,7 @@ def lead(row: Row) -> float | None:
 @torch.inference_mode()
 def run_layer(problem: str, args: argparse.Namespace, parent: Connection) -> None:
     """Captures every graph, waits until the GPU is its own, then sends a row for each token count."""
-    layer, pool = make_layer(problem, max(args.tokens)), torch.cuda.graph_pool_handle()
+    layer, pool = make_layer(problem, args.tokens), torch.cuda.graph_pool_handle()
     batches = {tokens: make_batch(layer, tokens, args.skew, 5000) for tokens in args.tokens}
     graphs: dict[int, dict[str, Graph]] = {tokens: {} for tokens in batches}
     broken = []
@@ -153,18 +136,21 @@ def run_all(args: argparse.Namespace) -> list[Row]:
 def summary(row: Row) -> str:
     times = [f"{name} {us:.1f}" for name, us in row["us"].items()] + [f"{name} FAILED" for name in row["failed"]]
     shown = f"{row['lead']:.2f}" if row["lead"] else "none"
-    return f"{row['problem']:<18}{row['tokens']:>6}  lead {shown}  us: {', '.join(times)}"
+    return f"{row['problem']:<23}{row['tokens']:>6}  lead {shown}  us: {', '.join(times)}"
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write, for report.py")
-    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=LAYERS)
-    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--grid", choices=GRIDS, default="main", help="a set of layers and token counts")
+    every_layer = [name for grid in GRIDS.values() for name in grid.layers]
+    parser.add_argument("--layers", nargs="+", choices=every_layer, help="in place of the grid's")
+    parser.add_argument("--tokens", nargs="+", type=int, help="in place of the grid's")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--skew", type=float, default=0.0, help="deviation of a fixed liking for some experts")
     args = parser.parse_args()
-    args.tokens = sorted(set(args.tokens))
+    grid = GRIDS[args.grid]
+    args.layers, args.tokens = args.layers or grid.layers, sorted(set(args.tokens or grid.tokens))
     if args.tokens[0] < 1:
         parser.error(f"--tokens: expected positive counts, got {args.tokens[0]}")
     if args.out.is_dir() or not args.out.parent.is_dir():

@@ -1,11 +1,13 @@
 """The layers on which Turnout and its peers are compared, and their inputs."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from harness import DEVICE
 
-from turnout import Experts, Router, testing
+from turnout import Experts, Router, Weight, testing
 from turnout.cli.presets import PRESETS, random_layer
 from turnout.formats import fp8_block
 
@@ -13,12 +15,28 @@ LAYERS = ("deepseek-v3-ep8", "qwen3-30b-fp8", "qwen3-30b", "mixtral-8x7b", "gpt-
 TOKENS = (1, 8, 64, 256, 1024, 4096, 16384)
 
 
+class Grid(NamedTuple):
+    layers: Sequence[str]
+    tokens: Sequence[int]
+
+
+GRIDS = {
+    "main": Grid(LAYERS, TOKENS),
+    "other": Grid(("granite-1b", "qwen3-235b-tp4", "kimi-k2-ep8", "gpt-oss-120b"), (3, 24, 100, 700, 3000)),
+    "quantised": Grid(
+        ("kimi-k2-int4-ep8", "qwen3-30b-awq", "qwen3-30b-nvfp4", "glm-air-fp8-channel", "deepseek-v4-flash-w4a8"),
+        TOKENS,
+    ),
+}
+
+
 class Layer(NamedTuple):
     experts: Experts  # in checkpoint layout
     router: Router
     choice_bias: torch.Tensor | None
     fp8_input: bool
-    max_tokens: int
+    precision: str
+    token_counts: Sequence[int]  # of the batches that it will be given
 
 
 class Batch(NamedTuple):
@@ -27,14 +45,29 @@ class Batch(NamedTuple):
     x_scale: torch.Tensor | None = None
 
 
-def make_layer(name: str, max_tokens: int, device: torch.device = DEVICE) -> Layer:
+Forward = Callable[[Batch], torch.Tensor]
+
+
+def make_layer(name: str, token_counts: Sequence[int], device: torch.device = DEVICE) -> Layer:
     """A preset with random weights. DeepSeek-V3 keeps its grouped router; the rest use softmax, as every peer can."""
     preset = PRESETS[name]
-    loaded = random_layer(preset, device)
-    if preset.router.num_groups == 1:
-        return Layer(loaded.experts, Router(preset.router.top_k), None, preset.fp8_input, max_tokens)
-    assert loaded.choice_bias is not None
-    return Layer(loaded.experts, preset.router, loaded.choice_bias.float(), preset.fp8_input, max_tokens)
+    loaded, router, choice_bias = random_layer(preset, device), Router(preset.router.top_k), None
+    if preset.router.num_groups > 1:
+        assert loaded.choice_bias is not None
+        router, choice_bias = preset.router, loaded.choice_bias.float()
+    experts = loaded.experts.map(_with_common_scales)
+    return Layer(experts, router, choice_bias, preset.fp8_input, preset.precision, token_counts)
+
+
+def _with_common_scales(weight: Weight) -> Weight:
+    """Narrows the scales to those that every peer holds exactly, so that all contenders have the same weights."""
+    if weight.format == "int4":
+        return replace(weight, scale=weight.scale.abs())
+    if weight.format == "nvfp4":
+        return replace(weight, global_scale=weight.global_scale[:, 0].contiguous())
+    if weight.format == "fp8_block" and weight.block != fp8_block.BLOCK:
+        return replace(weight, scale=weight.scale.bfloat16().float())
+    return weight
 
 
 def make_batch(layer: Layer, tokens: int, skew: float, seed: int) -> Batch:
@@ -46,5 +79,5 @@ def make_batch(layer: Layer, tokens: int, skew: float, seed: int) -> Batch:
     x[5::16] *= 8  # large enough to reach the activations' clamps
     if not layer.fp8_input:
         return Batch(x, logits)
-    codes, scale = fp8_block.encode(x[None], (1, fp8_block.BLOCK[1]))
-    return Batch(codes[0], logits, scale[0])
+    rounded = fp8_block.encode(x[None], (1, fp8_block.BLOCK[1]))
+    return Batch(rounded.data[0], logits, rounded.scale[0])
