@@ -70,8 +70,8 @@ def site_of(module: torch.nn.Module) -> Site | None:
         return next(filter(None, (host.site(module) for host in HOSTS)), None)
     experts = module.on_meta()
     shapes = {name: weight.shape for name, weight in named_projections(experts).items()}
-    is_gpt_oss = experts.layout == "interleaved"
-    return Site(module, shapes, next(module.parameters()).device, experts.down.is_quantized, is_gpt_oss)
+    is_input_major = getattr(module, "is_transposed", False)  # kept from the module that it replaced
+    return Site(module, shapes, next(module.parameters()).device, experts.down.is_quantized, is_input_major)
 
 
 def find_sites(model: torch.nn.Module) -> dict[str, Site]:

@@ -18,7 +18,8 @@ from ...nn.hosts import HOSTS, Host, Loras
 from ...nn.peft_format import target_of, to_matrices
 from ...weights import Lora
 from ..huggingface import runs_on_turnout
-from .layer import ParamWrapper, active_lora, check_options
+from .configs import check_installed, check_options
+from .layer import ParamWrapper, active_lora
 
 
 class PeftAdapters(Host):
@@ -81,6 +82,7 @@ def replace_stock_layers(model: torch.nn.Module) -> None:
     if any(map(runs_on_turnout, model.modules())):
         for layer in experts_layers(model):
             if type(layer) is stock.ParamWrapper and runs_on_turnout(layer.get_base_layer()):
+                check_installed()
                 layer.__class__ = ParamWrapper
 
 

@@ -1,6 +1,5 @@
 """PEFT's layer for one projection of the experts."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from ...nn.hosts import Loras, Site
 from ...nn.peft_format import from_matrices
 from ...weights import Experts, Lora
 from ..huggingface import runs_on_turnout
-
-_UNAPPLIED = ("lora_dropout", "use_dora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens", "use_qalora")
-_STARTS = (True, False, "gaussian", "eva")  # the others read or change the base weights
+from .configs import note_adapted
 
 
 class ParamWrapper(stock.ParamWrapper):
@@ -23,6 +20,10 @@ class ParamWrapper(stock.ParamWrapper):
 
     All else is PEFT's, which finds these layers by the name of their class.
     """
+
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **options: Any) -> None:
+        super().update_layer(adapter_name, r, lora_alpha, config, **options)
+        note_adapted(config, {self.parameter_name: self.site.is_input_major})
 
     def forward(self, x: torch.Tensor, *args: Any, loras: Loras | None = None, **options: Any) -> torch.Tensor:
         if not runs_on_turnout(self.get_base_layer()):
@@ -55,18 +56,19 @@ class ParamWrapper(stock.ParamWrapper):
         if not site.is_quantized:
             return super().get_param()
         dense = torch.empty((), dtype=torch.float32, device=site.device).expand(site.shapes[self.parameter_name])
-        return dense.mT if getattr(site.module, "is_transposed", False) else dense  # PEFT reads that attribute too
+        return dense.mT if site.is_input_major else dense
 
-    def check_mergeable(self) -> None:
-        if self.site.is_quantized and len(self.lora_A):
+    def check_mergeable(self, adapter_names: list[str] | None) -> None:
+        names = self.active_adapters if adapter_names is None else adapter_names
+        if self.site.is_quantized and any(name in self.lora_A for name in names):
             raise NotImplementedError(
                 "LoRA is not merged into quantised experts, as rounding would lose most of it. Run the adapter as it "
-                "is, or save it and merge it into the dense model: load that with "
-                'quantization_config={"dequantize": True}, or without calling quantize_experts.'
+                "is, or merge it into the dense model: turnout.integrations.transformers.dequantize_experts("
+                "model.get_base_model()) makes this one dense."
             )
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        self.check_mergeable()
+        self.check_mergeable(adapter_names)
         super().merge(safe_merge, adapter_names)
 
 
@@ -82,12 +84,3 @@ def active_lora(layer: stock.ParamWrapper, read: Any = lambda weight: weight) ->
     if len(loras) < 2:
         return loras[0] if loras else None
     return Lora(torch.cat([lora.a for lora in loras], 1), torch.cat([lora.b * lora.scale for lora in loras], 2))
-
-
-def check_options(config: LoraConfig, *excepted: str) -> None:
-    variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
-    for name in (*_UNAPPLIED, *variants):
-        if name not in excepted and (value := getattr(config, name, None)):
-            raise bad_value(name, "it to be off, as LoRA on experts does not apply it", repr(value))
-    if config.init_lora_weights not in _STARTS:
-        raise bad_value("init_lora_weights", f"one of {_STARTS} for LoRA on experts", repr(config.init_lora_weights))

@@ -1,15 +1,17 @@
 """PEFT has no hook for a kind of layer that every config is to use, so a few of its steps are wrapped."""
 
-import dataclasses
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
 
+import peft
 import torch
-from peft import LoraModel, PeftModel
+from peft import LoraModel, PeftConfig, PeftModel
 from peft.config import PeftConfigMixin
 from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import hotswap
 
 from ...errors import bad_value
 from ...nn.adapters import check_unsharded, find_sites, site_of
@@ -19,24 +21,26 @@ from ...nn.hosts import Site
 from ...nn.peft_format import is_targeted, target_of
 from ..huggingface import runs_on_turnout
 from .adapters import adopt, check_adoptable, experts_layers, shard_layers
-from .layer import ParamWrapper, check_options
-
-_STORED = "_turnout_stored_fields"  # of a config that was read: PEFT drops the keys that it does not know
+from .configs import adapted_by, check_options, check_stored, keep_stored
+from .layer import ParamWrapper
 
 
 def watch_peft() -> None:
     _wrap(BaseTuner, "inject_adapter", _inject_adapter)
     _wrap(BaseTuner, "_inject_parameters", _inject_parameters)
-    _wrap(BaseTuner, "_check_merge_allowed", _check_merge)
+    _wrap(BaseTuner, "merge_adapter", _merge)
+    _wrap(BaseTuner, "merge_and_unload", _merge)
     _wrap(PeftModel, "__init__", _check_new_model)
     _wrap(PeftModel, "save_pretrained", _save)
     _wrap(PeftModel, "load_adapter", _load)
     _wrap(PeftModel, "disable_adapter", _disable)
     _wrap(LoraModel, "_create_new_module", _create_layer, staticmethod)
     _wrap(PeftConfigMixin, "from_peft_type", _read_config, classmethod)
+    _wrap(PeftConfigMixin, "save_pretrained", _write_config)
+    _wrap(hotswap, "check_hotswap_configs_compatible", _check_swap)
 
 
-def _wrap(owner: type, name: str, around: Callable[..., Any], kind: Any = lambda function: function) -> None:
+def _wrap(owner: Any, name: str, around: Callable[..., Any], kind: Any = lambda function: function) -> None:
     method = getattr(vars(owner)[name], "__func__", vars(owner)[name])
 
     @wraps(method)
@@ -106,7 +110,7 @@ def _inject_parameters(stock: Any, tuner: Any, peft_config: Any, model: Any, *ar
         if targeted := [name for name in names if is_targeted(target_of(path, name), peft_config.target_parameters)]:
             _check_targets(path, site, targeted)
             check_options(peft_config)
-            _check_stored(peft_config, site, targeted)
+            check_stored(peft_config, dict.fromkeys(site.shapes.keys() & targeted, site.is_input_major))
             check_unsharded(model, path, site)
     return stock(tuner, peft_config, model, *args, **options)
 
@@ -120,35 +124,31 @@ def _check_targets(path: str, site: Site, names: list[str]) -> None:
             raise bad_value("target_parameters", f"{expected} of these experts", f"one for {target_of(path, name)}")
 
 
-def _check_stored(config: Any, site: Site, names: list[str]) -> None:
-    if (fields := getattr(config, _STORED, None)) is None:
-        return
-    from ...nn.peft_config import read_layout  # a new adapter does without msgspec
-
-    layout = read_layout(fields, [field.name for field in dataclasses.fields(config)])
-    way_out = "turnout.nn.load_lora reads it, if it holds only the experts' factors."
-    if layout.is_transposed(site.is_input_major):
-        raise ValueError(
-            f"peft_version: {layout.writer} stored the experts' factors transposed, as all did up to 0.18, and PEFT "
-            f"would misread them. {way_out}"
-        )
-    if any(map(layout.is_grouped_by_expert, names)):
-        raise ValueError(f"lora_B_layout: PEFT would misread an adapter that is 'grouped_by_expert'. {way_out}")
-
-
 def _read_config(stock: Any, cls: type, **fields: Any) -> Any:
     config = stock(cls, **fields)
-    setattr(config, _STORED, fields)
+    keep_stored(config, fields)
     return config
 
 
-def _check_merge(stock: Any, tuner: Any) -> None:
-    """Before any layer is merged."""
+def _write_config(stock: Any, config: Any, *args: Any, **options: Any) -> None:
+    if adapted_by(config):  # PEFT would keep the version that it read, which may stand for another layout
+        config.peft_version = peft.__version__
+    stock(config, *args, **options)
+
+
+def _check_swap(stock: Any, held: Any, incoming: Any) -> None:
+    check_stored(incoming, adapted_by(held))
+    stock(held, incoming)
+
+
+def _merge(stock: Any, tuner: Any, *args: Any, **options: Any) -> Any:
+    """Refuses before any layer is merged."""
     _refuse_strays(tuner)
+    names = inspect.signature(stock).bind(tuner, *args, **options).arguments.get("adapter_names")
     for layer in tuner.modules():
         if isinstance(layer, ParamWrapper):
-            layer.check_mergeable()
-    stock(tuner)
+            layer.check_mergeable(names)
+    return stock(tuner, *args, **options)
 
 
 def _check_new_model(stock: Any, model: Any, *args: Any, **options: Any) -> None:
@@ -162,9 +162,15 @@ def _save(stock: Any, model: Any, *args: Any, **options: Any) -> None:
         stock(model, *args, **options)
 
 
-def _load(stock: Any, *args: Any, **options: Any) -> Any:
+def _load(stock: Any, model: Any, model_id: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
+    """For an adapter that the model has already, as when a run resumes, PEFT does not read the stored config."""
+    if projections := adapted_by(model.peft_config.get(adapter_name)):
+        stored = None
+        with suppress(ValueError):  # the weights may come alone
+            stored = PeftConfig.from_pretrained(model_id, **model._split_kwargs(options)[0])
+        check_stored(stored, projections)
     with without_prepared_weights():
-        return stock(*args, **options)
+        return stock(model, model_id, adapter_name, *args, **options)
 
 
 def _disable(stock: Any, model: Any) -> Any:

@@ -119,7 +119,7 @@ def dequantize_experts(model: PreTrainedModel, *, dtype: torch.dtype | None = No
                     register(name, tensor)
         for name, child in old.named_children():
             new.add_module(name, child)
-        if hasattr(new, "adapter"):
+        if hasattr(new, "adapter") or hasattr(model, "peft_config"):
             for parameter in new.parameters(recurse=False):
                 parameter.requires_grad_(False)
     if type(getattr(model, "hf_quantizer", None)).__module__.startswith(__package__):
