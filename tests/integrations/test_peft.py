@@ -6,6 +6,8 @@ import peft
 import pytest
 import torch
 import transformers
+from peft.utils.hotswap import hotswap_adapter
+from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from support.adapters import (
@@ -25,7 +27,7 @@ from turnout import Router, reference, route, testing
 from turnout.convert.prepare import pack
 from turnout.formats import QUANTIZED
 from turnout.integrations.peft.layer import active_lora
-from turnout.integrations.transformers import quantize_experts, register
+from turnout.integrations.transformers import dequantize_experts, quantize_experts, register
 from turnout.integrations.transformers.experts import read_experts
 from turnout.nn import ExpertsModule, MoE, add_lora, load_lora, save_lora
 
@@ -155,6 +157,17 @@ def test_merging_into_quantised_experts_is_refused_before_any_layer_is_merged(me
     with pytest.raises(NotImplementedError, match="merge it into the dense model"):
         getattr(model, method)()
     assert all(torch.equal(tensor.float(), before[name].float()) for name, tensor in model.state_dict().items())
+
+
+def test_an_adapter_merges_once_the_experts_are_dense_or_if_it_leaves_them_alone():
+    model = peft.get_peft_model(pair("gpt_oss", "int4")[0], lora_config())
+    model.add_adapter("attention", lora_config(target_parameters=None))
+    expected, trained = logits(disturb(model)), gradients(model).keys()
+    model.merge_adapter(["attention"])
+    model.unmerge_adapter()
+    dequantize_experts(model.get_base_model())
+    assert gradients(model).keys() == trained
+    assert_gives(model.merge_and_unload(), expected)
 
 
 @pytest.mark.parametrize(
@@ -336,3 +349,32 @@ def test_an_adapter_that_peft_would_misread_is_refused(tmp_path, model_type, cha
         return assert_gives(peft.PeftModel.from_pretrained(ours, tmp_path), logits(theirs))
     with pytest.raises(ValueError, match=message):
         peft.PeftModel.from_pretrained(ours, tmp_path)
+
+
+@pytest.mark.parametrize("load", [peft.PeftModel.load_adapter, hotswap_adapter])
+def test_nor_does_it_replace_the_factors_of_an_adapter(tmp_path, load):
+    ours, dense = pair("olmoe")
+    tuned(dense, target_parameters=BOTH[:1], peft_version="0.18.1").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="transposed"):
+        load(tuned(ours, target_parameters=BOTH[:1]), tmp_path, "default")
+
+
+def test_an_adapter_from_when_experts_were_linear_layers_loads_and_is_saved_anew(tmp_path):
+    (ours, dense), tensors = pair("mixtral", "int4"), {}
+    for name, (outputs, inputs) in {"w1": (64, HIDDEN), "w3": (64, HIDDEN), "w2": (HIDDEN, 64)}.items():
+        for index in range(8):
+            key = f"base_model.model.model.layers.{index // 4}.block_sparse_moe.experts.{index % 4}.{name}"
+            tensors[f"{key}.lora_A.weight"] = torch.randn(2, inputs) / 8
+            tensors[f"{key}.lora_B.weight"] = torch.randn(outputs, 2) / 8
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3"], peft_version="0.18.0").save_pretrained(tmp_path)
+    fresh, expected = copy.deepcopy(ours), logits(peft.PeftModel.from_pretrained(dense, tmp_path))
+    assert_differs(ours, expected)
+    peft.PeftModel.from_pretrained(ours, tmp_path).save_pretrained(tmp_path / "again")
+    assert_gives(peft.PeftModel.from_pretrained(fresh, tmp_path / "again"), expected)
+
+
+def test_a_peft_that_would_transpose_new_factors_is_refused(monkeypatch):
+    monkeypatch.setattr(peft, "__version__", "0.18.1")
+    with pytest.raises(ImportError, match=r"PEFT 0\.18\.1 .* transposed"):
+        tuned(pair()[0])

@@ -69,6 +69,21 @@ def test_dpos_reference_does_not_move(tmp_path, start):
     assert steps[-1]["rewards/margins"] > 0.1
 
 
+def test_grpos_reference_is_the_model_without_the_adapter(tmp_path):
+    settings = {"beta": 0.1, "num_generations": 2, "max_completion_length": 4, "save_strategy": "no"}
+    trainer = trl.GRPOTrainer(
+        pair(format="int4")[0],
+        reward_funcs=lambda completions, **_: [float(len(each) % 5) for each in completions],
+        args=arguments(trl.GRPOConfig, tmp_path, 3, **settings),
+        train_dataset=datasets.Dataset.from_dict({"prompt": ["w3 w4"] * 8}),
+        processing_class=tokenizer(),
+        peft_config=lora_config(target_modules=[]),
+    )
+    trainer.train()
+    divergences = [entry["kl"] for entry in trainer.state.log_history if "kl" in entry]
+    assert divergences[0] < 1e-6 < divergences[-1]
+
+
 def test_granite_learns_over_int4(tmp_path):
     model = on_turnout(build("granitemoe"))
     quantize_experts(model, "int4")

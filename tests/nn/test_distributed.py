@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.distributed import DistributedConfig
@@ -103,6 +103,26 @@ def train_a_moe(format, is_prepared, way, folder):
 @pytest.mark.parametrize("format", ["dense", *QUANTIZED])
 def test_add_lora_over_every_format(ranks, tmp_path, format, way, is_prepared):
     ranks.run(train_a_moe, format, is_prepared, way, tmp_path)
+
+
+def resume_from_rank_0(format, is_adapter_only):
+    alone, x = new_moe(format, True), testing.random_rows(8, HIDDEN)
+    add_lora(alone, 4)
+    model = shard(copy.deepcopy(disturb(alone)))
+    options = StateDictOptions(True, True, is_adapter_only, strict=not is_adapter_only, broadcast_from_rank0=True)
+    saved = copy.deepcopy(get_model_state_dict(model, options=options))
+    assert not (is_adapter_only and [key for key in saved if "_proj_" in key])
+    for parameter in model.parameters():
+        if parameter.requires_grad or not is_adapter_only:
+            parameter.detach().to_local().zero_()
+    set_model_state_dict(model, saved, options=options)
+    assert torch.equal(model(x), alone(x))
+
+
+@pytest.mark.parametrize("is_adapter_only", [False, True])
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_prepared_experts_resume_from_a_full_state_dict_as_trainer_does(ranks, format, is_adapter_only):
+    ranks.run(resume_from_rank_0, format, is_adapter_only)
 
 
 def train_on_a_gpu(format):

@@ -70,7 +70,7 @@ def site_of(module: torch.nn.Module) -> Site | None:
         return next(filter(None, (host.site(module) for host in HOSTS)), None)
     experts = module.on_meta()
     shapes = {name: weight.shape for name, weight in named_projections(experts).items()}
-    is_input_major = getattr(module, "is_transposed", False)  # kept from the module that it replaced
+    is_input_major = getattr(module, "is_transposed", False) or experts.layout == "interleaved"  # as gpt-oss's are
     return Site(module, shapes, next(module.parameters()).device, experts.down.is_quantized, is_input_major)
 
 

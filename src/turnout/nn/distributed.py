@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from .distributed_state import watch_state_dicts
 from .hosts import HOSTS
 from .pinned import PinnedDtypes
 
@@ -27,6 +28,7 @@ def spare_pinned_dtypes() -> None:
     if dist.is_available():
         _watch_fsdp()
         _watch_ddp()
+        watch_state_dicts()
 
 
 def _watch_ddp() -> None:

@@ -56,7 +56,7 @@ class ParamWrapper(stock.ParamWrapper):
         if not site.is_quantized:
             return super().get_param()
         dense = torch.empty((), dtype=torch.float32, device=site.device).expand(site.shapes[self.parameter_name])
-        return dense.mT if site.is_input_major else dense
+        return dense.mT if getattr(site.module, "is_transposed", False) else dense  # PEFT reads that attribute too
 
     def check_mergeable(self, adapter_names: list[str] | None) -> None:
         names = self.active_adapters if adapter_names is None else adapter_names
