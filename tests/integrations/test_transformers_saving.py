@@ -14,7 +14,7 @@ from support.tiny_models import VOCABULARY, build
 from turnout.cli import app
 from turnout.convert.prepare import pack
 from turnout.integrations.transformers import dequantize_experts, quantize_experts, register
-from turnout.integrations.transformers.replacing import replacements
+from turnout.integrations.transformers.replacement import replacements
 
 register()
 pytestmark = pytest.mark.filterwarnings("ignore:transformers does not read")

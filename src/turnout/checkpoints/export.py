@@ -13,6 +13,7 @@ from ..weights import Experts, Weight, projections, with_projections
 from .experts import fuse_in_one, one_expert, stack_experts
 from .linears import split_linears
 from .quantization import read_quantization
+from .quantization.layouts import GPT_OSS_METHOD
 from .quantization.schemes import PER_ROW
 from .quantization.writers import (
     WRITERS,
@@ -73,8 +74,8 @@ class Export:
         self._encodings = _encodings(layers, whole_blocks=methods == {"fp8"} and not self._are_stacked)
         kinds = set(self._encodings.values())
         self.method = "compressed-tensors"
-        if methods == {"mxfp4"} and model_type == "gpt_oss":
-            self.method = "mxfp4"
+        if methods == {GPT_OSS_METHOD} and model_type == "gpt_oss":
+            self.method = GPT_OSS_METHOD
         elif methods == {"fp8"} and not self._are_stacked and len(kinds) == 1 and min(kinds).block != PER_ROW:
             self.method = "fp8"
         elif not (divides and all(each.divides for each in kinds)):
@@ -88,7 +89,7 @@ class Export:
 
     def config(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"quant_method": self.method}
-        if self.method == "mxfp4":
+        if self.method == GPT_OSS_METHOD:
             return fields | {"modules_to_not_convert": self._dense}
         if self.method == "modelopt":
             return fields | {"quant_algo": "W4A16_NVFP4", "group_size": 16, "ignore": self._dense}
@@ -118,7 +119,7 @@ class Export:
 
     @property
     def has_stacks(self) -> bool:
-        return self.method == "mxfp4"
+        return self.method == GPT_OSS_METHOD
 
     def read(self, names: ExpertNames, like: Experts, tensors: Mapping[str, torch.Tensor]) -> Experts:
         """The inverse of `tensors`, without stacks. The result has the blocks of `like`, or this raises ValueError."""
@@ -167,7 +168,7 @@ class Export:
                     yield f"{module}.bias", one.bias[0]
 
     def _find_obstacle(self, kinds: Collection[Encoding]) -> str | None:
-        if self.method in ("fp8", "mxfp4"):
+        if self.method in ("fp8", GPT_OSS_METHOD):
             return None
         if self._are_stacked:
             return "it reads this architecture's experts only as unquantised stacks, and would leave them random"

@@ -1,5 +1,6 @@
 """A whole MoE block as a record: the router's projection beside the experts."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from ..routing import Router
 from ..weights import Experts
 
 IDS = (torch.int32, torch.int64)
+Projection = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,18 +47,27 @@ class LoadedLayer:
         return moe(**moe_arguments(self, x, token_ids), **options)
 
 
-def moe_arguments(layer: LoadedLayer, x: torch.Tensor, token_ids: torch.Tensor | None) -> dict[str, Any]:
+def moe_arguments(
+    layer: LoadedLayer,
+    x: torch.Tensor,
+    token_ids: torch.Tensor | None,
+    gate: Projection | None = None,
+    shared_gate: Projection | None = None,
+) -> dict[str, Any]:
+    """The gates, if given, compute the logits in fp32 in the place of the layer's own tensors."""
     hidden = layer.experts.hidden_size
     check_tensor("router_weight", layer.router_weight, (layer.experts.total_experts, hidden), dense.DTYPES)
-    check_tensor("x", x, ("T", hidden), dense.DTYPES, layer.router_weight.device)
+    check_tensor("x", x, ("T", hidden), dense.DTYPES, layer.router_weight.device if gate is None else None)
     exact = x.float()
-    bias = None if layer.router_bias is None else layer.router_bias.float()
     with _without_autocast(x.device):  # logits in 16 bits would choose other experts
         if layer.norm_weight is not None:
             exact = torch.nn.functional.rms_norm(exact, (hidden,), eps=layer.norm_eps)
             x = (exact * layer.norm_weight).to(x.dtype)
-        logits = torch.nn.functional.linear(exact, layer.router_weight.float(), bias)
-        shared_scale = None if layer.shared_gate is None else (exact @ layer.shared_gate.float()).sigmoid()
+        logits = project(exact, layer.router_weight, layer.router_bias) if gate is None else gate(exact)
+        if shared_gate is not None:
+            shared_scale = shared_gate(exact)[:, 0].sigmoid()
+        else:
+            shared_scale = None if layer.shared_gate is None else (exact @ layer.shared_gate.float()).sigmoid()
     arguments = {"x": x, "logits": logits, "router": layer.router, "experts": layer.experts}
     if layer.choice_bias is not None:
         arguments["choice_bias"] = layer.choice_bias
@@ -70,6 +81,10 @@ def moe_arguments(layer: LoadedLayer, x: torch.Tensor, token_ids: torch.Tensor |
     if shared_scale is not None:
         arguments["shared_scale"] = shared_scale
     return arguments
+
+
+def project(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.nn.functional.linear(x, weight.float(), None if bias is None else bias.float())
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -31,18 +31,20 @@ app = typer.Typer(
 )
 _out, _err = (Console(stderr=stderr, markup=False, highlight=False, emoji=False) for stderr in (False, True))
 
-Model = Annotated[str, typer.Argument(help="A preset (see `turnout presets`), or a checkpoint's folder or hub id.")]
-Layer = Annotated[int | None, typer.Option(min=0, help="Which layer of a checkpoint.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best one present")]
-Precision = Annotated[
+ModelArgument = Annotated[
+    str, typer.Argument(help="A preset (see `turnout presets`), or a checkpoint's folder or hub id.")
+]
+LayerOption = Annotated[int | None, typer.Option(min=0, help="Which layer of a checkpoint.")]
+DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best one present")]
+PrecisionOption = Annotated[
     Literal["fast", "high", "fp8"],
     typer.Option(
         help="Where activations may be rounded to FP8: beside FP8 weights, nowhere, or beside MXFP4 too.",
         show_default="fast, or the preset's own",
     ),
 ]
-Backend = Annotated[Literal["hopper", "triton", "torch"] | None, typer.Option(show_default="the best one")]
-Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+BackendOption = Annotated[Literal["hopper", "triton", "torch"] | None, typer.Option(show_default="the best one")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 _DEFAULT_MODEL = "granite-1b"
 _CPU_SWEEP = (1, 8, 64, 256)
@@ -65,12 +67,12 @@ def _common_options(
 @app.command()
 def run(
     context: typer.Context,
-    model: Model = _DEFAULT_MODEL,
-    layer: Layer = None,
+    model: ModelArgument = _DEFAULT_MODEL,
+    layer: LayerOption = None,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch.")] = 64,
-    device: Device = None,
-    precision: Precision = "fast",
-    backend: Backend = None,
+    device: DeviceOption = None,
+    precision: PrecisionOption = "fast",
+    backend: BackendOption = None,
 ) -> None:
     """Run one layer, and print its error against the oracle, its time and its kernels."""
     with _plain_errors(), _err.status("Loading, compiling and timing"):
@@ -87,17 +89,17 @@ def run(
 @app.command()
 def bench(
     context: typer.Context,
-    model: Model = _DEFAULT_MODEL,
-    layer: Layer = None,
+    model: ModelArgument = _DEFAULT_MODEL,
+    layer: LayerOption = None,
     tokens: Annotated[
         str | None, typer.Option(help="Token counts, with commas.", show_default="1 to 16384; to 256 on a CPU")
     ] = None,
-    device: Device = None,
-    precision: Precision = "fast",
-    backend: Backend = None,
+    device: DeviceOption = None,
+    precision: PrecisionOption = "fast",
+    backend: BackendOption = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
-    force: Force = False,
+    force: ForceOption = False,
 ) -> None:
     """Time a layer over a range of token counts, beside a plain PyTorch loop."""
     with _plain_errors():
@@ -140,7 +142,7 @@ def quantize(
         typer.Option(help="The outputs x inputs that share a scale, as 1x32 or 1xall.", show_default="the format's"),
     ] = None,
     zero_point: Annotated[bool, typer.Option("--zero-point", help="Give each group of INT4 a zero point.")] = False,
-    device: Device = None,
+    device: DeviceOption = None,
 ) -> None:
     """Round a checkpoint's routed experts to nearest, with no calibration, and write it in a published layout."""
     from .quantizing import quantize_checkpoint  # the other commands may do without the configs' schemas
@@ -163,7 +165,7 @@ def export_solution(
     ] = "fast",
     name: Annotated[str | None, typer.Option(help="The solution's name.", show_default="turnout_PRECISION")] = None,
     author: Annotated[str, typer.Option(help="The solution's author.")] = "turnout",
-    force: Force = False,
+    force: ForceOption = False,
 ) -> None:
     """Write a self-contained FlashInfer-Bench solution for DeepSeek-V3's FP8 layer."""
     with _plain_errors():

@@ -57,10 +57,13 @@ def quantize_into(weight: Weight, values: torch.Tensor) -> None:
     torch.autograd.graph.increment_version(list(held.values()))
     if values.device == weight.data.device and _on_a_gpu("quantize_into", weight, values):
         return
+    like = unprepare(from_parts(weight.parts.map(lambda tensor: tensor[:1]), weight.format))
     for expert in range(len(values)):
-        rounded = _rounded_like(weight, values[expert, None].to(weight.data.device)).parts.tensors()
-        for name, tensor in held.items():
-            _copy(tensor[expert], rounded[name][0])
+        rounded = _rounded_like(like, values[expert, None].to(weight.data.device))
+        if weight.format in PACKED:
+            rounded = pack_weight(rounded, is_deinterleaved(weight.data))
+        for name, tensor in rounded.parts.tensors().items():
+            _copy(held[name][expert], tensor[0])
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -69,12 +72,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     target[index] = source[index]
 
 
-def _rounded_like(weight: Weight, values: torch.Tensor) -> Weight:
-    like = unprepare(from_parts(weight.parts.map(lambda tensor: tensor[:1].to("meta")), weight.format))
+def _rounded_like(like: Weight, values: torch.Tensor) -> Weight:
     assert like.scale is not None
     parts = STORED[like.format].encode(values, like.block, like.zero_point is not None, like.scale.dtype)
-    rounded = from_parts(parts, like.format)
-    return pack_weight(rounded, is_deinterleaved(weight.data)) if weight.format in PACKED else rounded
+    return from_parts(parts, like.format)
 
 
 def _on_a_gpu(conversion: str, weight: Weight, values: torch.Tensor) -> bool:

@@ -13,9 +13,17 @@ from ..nn import ExpertsModule
 from ..nn.hosts import HOSTS, Host
 
 
+def implementation_of(config: Any) -> str | None:
+    return getattr(config, "_experts_implementation", None)
+
+
+def report_implementation(config: Any, name: str | None) -> None:
+    """In that config alone, and not in those of its parts."""
+    config._experts_implementation_internal = name
+
+
 def runs_on_turnout(module: Any) -> bool:
-    config = getattr(module, "config", None)
-    return isinstance(module, ExpertsModule) or getattr(config, "_experts_implementation", None) == "turnout"
+    return isinstance(module, ExpertsModule) or implementation_of(getattr(module, "config", None)) == "turnout"
 
 
 def register_with_peft() -> None:

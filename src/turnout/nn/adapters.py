@@ -10,7 +10,8 @@ import torch
 from ..errors import bad_value, check_int, check_type
 from ..weights import Lora
 from .distributed import gathered, is_distributed, reshard
-from .experts import ExpertsModule, loras_of, named_projections
+from .experts import ExpertsModule, loras_of
+from .holder import named_projections
 from .hosts import HOSTS, Loras, Site
 
 # Steps in a module's path that torch.compile, activation checkpointing, FSDP and PEFT add.

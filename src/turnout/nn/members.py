@@ -1,7 +1,8 @@
-"""A module's own members by name, None included. The public iterators cost microseconds, on every call of a layer."""
+"""A module's own members by name, None included, and hooks. The public iterators cost microseconds a call."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import Any
 
 import torch
 
@@ -25,8 +26,20 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def call_hooks_of(module: torch.nn.Module) -> list[Any]:
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
 def has_hooks_after_loading(module: torch.nn.Module) -> bool:
     return bool(module._load_state_dict_post_hooks)
+
+
+def copy_members(source: torch.nn.Module, target: torch.nn.Module, without: Container[str]) -> None:
+    """Gives `target` the same parameters, buffers and children."""
+    for table in ("_parameters", "_buffers", "_modules"):
+        vars(target)[table].update({name: each for name, each in vars(source)[table].items() if name not in without})
+    target._non_persistent_buffers_set |= source._non_persistent_buffers_set
 
 
 def share_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:

@@ -1,19 +1,23 @@
 """The whole block as a module: the router's projection, the experts, and the load-balancing loss."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 
 from ..activations import Activation
 from ..backends.torch.scores import SCORES
-from ..checkpoints.layer import LoadedLayer, moe_arguments
-from ..errors import bad_value, check_choice, check_int, check_tensor, check_type
+from ..checkpoints.layer import LoadedLayer, moe_arguments, project
+from ..errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats import dense
 from ..functional import apply_experts, moe, route
 from ..routing import MAX_EXPERTS, Router
 from ..tracing import refuse_jit_trace
 from ..weights import Experts, Weight
+from .attachments import is_watched
 from .experts import ExpertsModule
+from .fitting import all_or_nothing
+from .members import children_of
 from .pinned import PinnedDtypes
 
 _CHOICE_BIAS = "e_score_correction_bias"
@@ -84,9 +88,9 @@ class MoE(torch.nn.Module):
 
     def _hold(self, layer: LoadedLayer) -> None:
         self.router = layer.router
-        self.gate = _Gate(layer.router_weight, layer.router_bias, layer.choice_bias, layer.expert_table)
+        self.gate = _LogitProjection(layer.router_weight, layer.router_bias, layer.choice_bias, layer.expert_table)
         self.experts = ExpertsModule(layer.experts)
-        self.shared_expert_gate = None if layer.shared_gate is None else _Gate(layer.shared_gate[None])
+        self.shared_expert_gate = None if layer.shared_gate is None else _LogitProjection(layer.shared_gate[None])
         self.expert_scale = None if layer.expert_scale is None else torch.nn.Parameter(layer.expert_scale.detach())
         self.norm_weight = None if layer.norm_weight is None else torch.nn.Parameter(layer.norm_weight.detach())
         self.norm_eps = layer.norm_eps
@@ -120,24 +124,40 @@ class MoE(torch.nn.Module):
             check_tensor("token_ids", token_ids, x.shape[:-1], (torch.int32, torch.int64), x.device)
             token_ids = token_ids.reshape(-1)
 
-        arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids)
-        if not return_loss:
+        # A part is called only if something is attached to it, as one call of `moe` is faster.
+        parts = children_of(self)
+        gates = _if_watched(parts["gate"]), _if_watched(parts.get("shared_expert_gate"))
+        calls_experts = is_watched(parts["experts"], ExpertsModule)  # type: ignore[arg-type]
+        arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids, *gates)
+        if not return_loss and not calls_experts:
             return moe(**arguments, **options).view(x.shape)
 
         rows, experts, shared_scale = (arguments.pop(name, None) for name in ("x", "experts", "shared_scale"))
         routing = route(**arguments, backend=options.get("backend"))
-        y = apply_experts(rows, routing, experts, shared_scale=shared_scale, **options)
-        return y.view(x.shape), _balance_loss(arguments["logits"], routing.expert_ids, self.router, mask)
+        if calls_experts:
+            options = {"out_dtype": None, "shared_scale": shared_scale, **options}
+            y = self.experts(rows, routing.expert_ids, routing.weights, **options).view(x.shape)
+        else:
+            y = apply_experts(rows, routing, experts, shared_scale=shared_scale, **options).view(x.shape)
+        return (y, _balance_loss(arguments["logits"], routing.expert_ids, self.router, mask)) if return_loss else y
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Dense weights are rounded into quantised experts. If this raises, the experts are as they were."""
+        with all_or_nothing(self):
+            return super().load_state_dict(state_dict, strict, assign)
 
     def _as_layer(self) -> LoadedLayer:
+        gate, shared_gate = self.gate, self.shared_expert_gate
+        if not hasattr(gate, "choice_bias"):
+            raise bad_type("gate", "the layer's own module, with a hook to change its logits", type(gate).__name__)
         return LoadedLayer(
             experts=self.experts.as_experts(),
             router=self.router,
-            router_weight=self.gate.weight,
-            router_bias=self.gate.bias,
-            choice_bias=self.gate.choice_bias(),
-            expert_table=self.gate.tid2eid,
-            shared_gate=None if self.shared_expert_gate is None else self.shared_expert_gate.weight[0],
+            router_weight=gate.weight,
+            router_bias=gate.bias,
+            choice_bias=gate.choice_bias(),
+            expert_table=gate.tid2eid,
+            shared_gate=None if shared_gate is None else shared_gate.weight[0],
             expert_scale=self.expert_scale,
             norm_weight=self.norm_weight,
             norm_eps=self.norm_eps,
@@ -147,8 +167,8 @@ class MoE(torch.nn.Module):
         return repr(self.router)
 
 
-class _Gate(PinnedDtypes):
-    """Only holds tensors, under the names that checkpoints use."""
+class _LogitProjection(PinnedDtypes):
+    """A projection to logits in fp32, with the router's other tensors, under the names that checkpoints use."""
 
     e_score_correction_bias: torch.Tensor | None
     tid2eid: torch.Tensor | None
@@ -169,7 +189,9 @@ class _Gate(PinnedDtypes):
         self.register_buffer(_CHOICE_BIAS, None)
         self.e_score_correction_bias = choice_bias
         self.register_buffer("tid2eid", expert_table)
-        self.register_load_state_dict_post_hook(_widen_choice_bias)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return project(x.float(), self.weight, self.bias)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == _CHOICE_BIAS and isinstance(value, torch.Tensor) and value.dtype != torch.float32:
@@ -179,10 +201,13 @@ class _Gate(PinnedDtypes):
     def choice_bias(self) -> torch.Tensor | None:
         return self._checked(_CHOICE_BIAS)
 
+    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(*args)
+        self.e_score_correction_bias = self.e_score_correction_bias  # loading by swapping goes past `__setattr__`
 
-def _widen_choice_bias(gate: _Gate, incompatible_keys: Any) -> None:
-    """Loading by swapping tensors goes past `__setattr__`."""
-    gate.e_score_correction_bias = gate.e_score_correction_bias
+
+def _if_watched(gate: torch.nn.Module | None) -> torch.nn.Module | None:
+    return gate if gate is not None and is_watched(gate, _LogitProjection) else None
 
 
 def _balance_loss(logits: torch.Tensor, ids: torch.Tensor, router: Router, mask: torch.Tensor | None) -> torch.Tensor:

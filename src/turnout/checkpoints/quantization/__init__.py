@@ -13,6 +13,7 @@ from ..schemas import check_supported, parse
 from .compressed_tensors import CompressedTensors
 from .finegrained import FineGrainedFp8, GptOssMxfp4
 from .gptq import AutoRound, Awq, Gptq
+from .layouts import GPT_OSS_METHOD
 from .modelopt import ModelOpt
 from .producer import ProducerConfig
 from .schemes import PLAIN, Scheme, fuse_gate_up, is_plain
@@ -25,7 +26,7 @@ METHODS: dict[str, type[ProducerConfig]] = {
     "fp8": FineGrainedFp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
-    "mxfp4": GptOssMxfp4,
+    GPT_OSS_METHOD: GptOssMxfp4,
     "mxfp8": FineGrainedFp8,
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from ..schemas import check_supported, compile_pattern
-from .layouts import ACT_ORDER
+from .layouts import ACT_ORDER, UNCOMPRESSED
 from .producer import ProducerConfig, Size, groups_of
 from .schemes import PER_ROW, PER_TENSOR, PLAIN, Scheme
 
@@ -14,7 +14,7 @@ _FP8 = ("float-quantized", "naive-quantized", "mxfp8-quantized")
 _FP4 = {16: ("nvfp4-pack-quantized", "compressed-tensors NVFP4"), 32: ("mxfp4-pack-quantized", "MXFP4")}
 
 
-class _Weights(msgspec.Struct):
+class _WeightArguments(msgspec.Struct):
     type: str = "int"
     num_bits: int = 8
     symmetric: bool = True
@@ -49,9 +49,9 @@ class _Weights(msgspec.Struct):
         return Scheme("FP8", self.block_structure or (PER_ROW if strategy == "channel" else PER_TENSOR))
 
 
-class _Group(msgspec.Struct):
+class _ConfigGroup(msgspec.Struct):
     targets: list[str]
-    weights: _Weights | None = None
+    weights: _WeightArguments | None = None
     format: str | None = None
 
 
@@ -70,18 +70,18 @@ class _Transforms(msgspec.Struct):
 
 
 class _Sparsity(msgspec.Struct):
-    format: str = "dense"
+    format: str = UNCOMPRESSED
 
 
 class CompressedTensors(ProducerConfig):
-    config_groups: dict[str, _Group] | None = None
-    format: str = "dense"
+    config_groups: dict[str, _ConfigGroup] | None = None
+    format: str = UNCOMPRESSED
     ignore: list[str] | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: _Transforms | None = None
 
     def _choose(self, module: str) -> Scheme:
-        check_supported("sparsity_config.format", (self.sparsity_config or _Sparsity()).format, ("dense",))
+        check_supported("sparsity_config.format", (self.sparsity_config or _Sparsity()).format, (UNCOMPRESSED,))
         self._check_transforms(module)
         groups = {target: group for group in (self.config_groups or {}).values() for target in group.targets}
         target = _best_match(module, groups)

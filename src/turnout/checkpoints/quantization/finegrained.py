@@ -1,4 +1,4 @@
-"""The methods that transformers itself reads: "fp8", "mxfp8" and "mxfp4"."""
+"""The methods that transformers itself reads: its FP8 and MXFP8, and gpt-oss's MXFP4."""
 
 from dataclasses import replace
 

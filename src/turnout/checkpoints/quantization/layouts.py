@@ -110,6 +110,8 @@ class StoredLayout(NamedTuple):
     convert: Callable[[StoredTensors], _Fields]
 
 
+# Other people's words that are spelt as our formats are: a `quant_method`, and a `format` of compressed-tensors.
+GPT_OSS_METHOD, UNCOMPRESSED = "mxfp4", "dense"
 _GPTQ, _COMPRESSED = ("qweight", "scales", "qzeros"), ("weight_scale", "weight_zero_point", "weight_g_idx")
 LAYOUTS = {
     "unquantised": StoredLayout("dense", ("weight",), _plain),

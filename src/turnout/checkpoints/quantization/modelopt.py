@@ -16,7 +16,7 @@ _SCHEMES = {
 }
 
 
-class _Layer(msgspec.Struct):
+class _LayerAlgorithm(msgspec.Struct):
     quant_algo: str | None = None
     group_size: int | None = None
 
@@ -26,10 +26,10 @@ class ModelOpt(ProducerConfig):
     group_size: int | None = None
     ignore: list[str] | None = None
     exclude_modules: list[str] | None = None
-    quantized_layers: dict[str, _Layer] = msgspec.field(default_factory=dict)
+    quantized_layers: dict[str, _LayerAlgorithm] = msgspec.field(default_factory=dict)
 
     def _choose(self, module: str) -> Scheme:
-        layer = _Layer(self.quant_algo, self.group_size)
+        layer = _LayerAlgorithm(self.quant_algo, self.group_size)
         if self.quant_algo == "MIXED_PRECISION":
             layer = self._own_entry(module)
         if layer.quant_algo is None or is_listed(module, self.ignore or self.exclude_modules):
@@ -41,8 +41,8 @@ class ModelOpt(ProducerConfig):
             return Scheme("FP8", (layer.group_size or 128, layer.group_size or 128))
         return _SCHEMES[layer.quant_algo]
 
-    def _own_entry(self, module: str) -> _Layer:
+    def _own_entry(self, module: str) -> _LayerAlgorithm:
         """A module's experts may have one entry between them."""
         while module and module not in self.quantized_layers:
             module = module.rpartition(".")[0]
-        return self.quantized_layers.get(module, _Layer())
+        return self.quantized_layers.get(module, _LayerAlgorithm())

@@ -1,4 +1,4 @@
-"""Quantised experts in the layouts that others publish, with the one table that gives each format its layout."""
+"""Quantised experts in the layouts that others publish, and the layout that each format is written in."""
 
 from collections.abc import Callable, Sequence
 from math import gcd
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...weights import Weight
+from .layouts import GPT_OSS_METHOD, LAYOUTS
 from .packings import pack
 from .schemes import PER_ROW
 from .stored import Sharing
@@ -131,12 +132,14 @@ class FormatWriter(NamedTuple):
 _FP4 = {"type": "float", "num_bits": 4}
 _MXFP4 = _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 _NVFP4 = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
-WRITERS = {
-    "fp8_block": FormatWriter("float-quantized", {"type": "float", "num_bits": 8}, _compressed_fp8, "fp8"),
-    "mxfp4": FormatWriter("mxfp4-pack-quantized", _MXFP4, _compressed_mxfp4, "mxfp4"),
-    "nvfp4": FormatWriter("nvfp4-pack-quantized", _NVFP4, _compressed_nvfp4, is_read=False),
-    "int4": FormatWriter("pack-quantized", {"type": "int", "num_bits": 4}, _compressed_int4, whole_groups=True),
+_FP8, _INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
+_BY_LAYOUT = {
+    "FP8": FormatWriter("float-quantized", _FP8, _compressed_fp8, "fp8"),
+    "MXFP4": FormatWriter("mxfp4-pack-quantized", _MXFP4, _compressed_mxfp4, GPT_OSS_METHOD),
+    "compressed-tensors NVFP4": FormatWriter("nvfp4-pack-quantized", _NVFP4, _compressed_nvfp4, is_read=False),
+    "compressed-tensors INT4": FormatWriter("pack-quantized", _INT4, _compressed_int4, whole_groups=True),
 }
+WRITERS = {LAYOUTS[layout].format: writer for layout, writer in _BY_LAYOUT.items()}
 
 
 def config_group(encoding: Encoding, targets: list[str]) -> dict[str, Any]:

@@ -16,9 +16,10 @@ from peft.utils import hotswap
 from ...errors import bad_value
 from ...nn.adapters import check_unsharded, find_sites, site_of
 from ...nn.distributed import is_sharded, reshard
-from ...nn.experts import loras_of, without_prepared_weights
+from ...nn.experts import loras_of
 from ...nn.hosts import Site
 from ...nn.peft_format import is_targeted, target_of
+from ...nn.state import without_prepared_weights
 from ..huggingface import runs_on_turnout
 from .adapters import adopt, check_adoptable, experts_layers, shard_layers
 from .configs import adapted_by, check_options, check_stored, keep_stored

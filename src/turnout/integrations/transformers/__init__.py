@@ -8,9 +8,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ...errors import bad_value, check_type
 from ...functional import apply_experts
 from ...nn import ExpertsModule
+from ...nn.attachments import check_routes
 from ...nn.distributed import spare_pinned_dtypes
 from ...nn.experts import BlockOption, needs_rounding
 from ...nn.hosts import HOSTS, Loras
+from ...nn.members import parameters_of
 from ...routing import Routing
 from ...tracing import refuse_jit_trace
 from ..huggingface import follow_in_peft, register_with_peft
@@ -18,8 +20,9 @@ from .experts import is_hooked, read_experts
 from .fast_path import run_directly
 from .loading import watch_loading
 from .lora import HookedExperts
-from .patches import watch_models
+from .patches import note_routers, watch_models
 from .preparing import prepare_experts
+from .replacement import TurnoutExperts
 from .replacing import check_replaceable, dequantize_experts, replace_experts, report_turnout
 from .restoring import watch_restoring
 from .saving import watch_saving
@@ -73,12 +76,13 @@ def quantize_experts(
         if rounded is not module:
             replace_experts(model, name, rounded)
     report_turnout(model)
+    note_routers(model)
     prepare_experts(model)
     follow_in_peft(model)
 
 
 def _as_module(module: torch.nn.Module) -> ExpertsModule:
-    return module if isinstance(module, ExpertsModule) else ExpertsModule(read_experts(module))
+    return module if isinstance(module, ExpertsModule) else TurnoutExperts(read_experts(module))
 
 
 def _forward(
@@ -88,8 +92,11 @@ def _forward(
     top_k_weights: torch.Tensor,
     loras: Loras | None = None,
 ) -> torch.Tensor:
+    refuse_jit_trace()
+    if (down := parameters_of(module).get("down_proj")) is None:
+        down = module.down_proj
+    check_routes(module, down.shape[0], top_k_index, top_k_weights)  # type: ignore[arg-type, index]
     if not loras and (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
         return out
-    refuse_jit_trace()
     routing = Routing(top_k_index, top_k_weights)
     return apply_experts(hidden_states, routing, read_experts(module, loras), out_dtype=hidden_states.dtype)

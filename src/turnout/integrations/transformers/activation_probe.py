@@ -19,12 +19,12 @@ from ...backends.torch.activations import activate
 from ...nn.members import children_of
 
 Settings = tuple[tuple[str, Any], ...]
-Gate = tuple[str, str, float | None, str, float | None]  # the layout, then the fields of an Activation
+GateForm = tuple[str, str, float | None, str, float | None]  # the layout, then the fields of an Activation
 
 _TOLERANCE = 1e-6  # lets a model work in fp32, yet tells GELU from its tanh form
 
 
-def identify(module: Any) -> Gate | None:
+def identify(module: Any) -> GateForm | None:
     """The layout and the activation, or None if none of ours is the same function."""
     if "_apply_gate" in module.__dict__:  # replaced on this one module, where the probe would not see it
         return None
@@ -37,8 +37,13 @@ def identify(module: Any) -> Gate | None:
     return _search_once(apply_gate, _settings(module, apply_gate) if apply_gate else (), act_fn, act_settings)
 
 
-def activation_of(gate: Gate) -> Activation:
+def activation_of(gate: GateForm) -> Activation:
     return Activation(gate[1], limit=gate[2], clamp=gate[3], alpha=gate[4])
+
+
+def activation_names(module: Any) -> tuple[str, ...]:
+    """Of the attributes that `identify` goes by."""
+    return "act_fn", "_apply_gate", *(name for name, _ in _settings(module, type(module)._apply_gate))
 
 
 def _settings(module: torch.nn.Module, method: Any) -> Settings:
@@ -59,7 +64,7 @@ def _names_in(method: Any) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result
-def _search_once(*description: Any) -> Gate | None:
+def _search_once(*description: Any) -> GateForm | None:
     return _search_unseen(*description)
 
 
@@ -69,13 +74,13 @@ class _StandIn(SimpleNamespace):
 
 
 @lru_cache(maxsize=256)
-def _search_unseen(*description: Any) -> Gate | None:
+def _search_unseen(*description: Any) -> GateForm | None:
     """In a thread of its own, which the caller's tracer or dispatch mode does not reach."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(_search, *description).result()
 
 
-def _search(apply_gate: Any, settings: Settings, act_fn: Any, act_settings: Settings | None) -> Gate | None:
+def _search(apply_gate: Any, settings: Settings, act_fn: Any, act_settings: Settings | None) -> GateForm | None:
     """`apply_gate` is None for experts without a gate. With `act_settings`, `act_fn` is a module's class."""
     magnitudes = torch.logspace(-2, 5, 64, dtype=torch.float64, device="cpu")
     values = torch.cat((-magnitudes, magnitudes))

@@ -3,24 +3,30 @@
 This is done on every call, and keeps no tensor: offloading, sharding and PEFT all replace weights between calls.
 """
 
+import inspect
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
-from ...nn.experts import loras_of, whole_shape
+from ...formats import DENSE
+from ...nn.attachments import refuse_hooks
+from ...nn.experts import loras_of
+from ...nn.holder import TENSOR_NAMES, whole_shape
 from ...nn.hosts import Loras
 from ...nn.members import buffers_of, children_of, parameters_of
 from ...tracing import needs_op
 from ...weights import Experts, Lora, Weight
-from .activation_probe import Gate, activation_of, identify
+from .activation_probe import GateForm, activation_of, identify
 
 _E8M0 = torch.float8_e8m0fnu
 _PARTS = frozenset(
     [f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias", "_scale_inv")]
     + ["act_fn", "adapter", "parametrizations"]
 )
+_PARTS |= {name + suffix for name in _PARTS if "_proj" in name for suffix in ("_orig", "_mask")}  # of pruning
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
@@ -45,29 +51,52 @@ def projection_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
 
 
 def is_quantized(module: Any) -> bool:
-    return _storage_of(module) is not _DENSE
+    return _storage_of(module).format != DENSE
 
 
 def read_experts(module: Any, loras: Loras | None = None) -> Experts:
     """Raises `NotImplementedError` for experts that Turnout would not compute exactly."""
     gate = read_gate(module)
-    read, loras = _storage_of(module).read, loras_of(module, loras)
+    (format, read, _), loras = _storage_of(module), loras_of(module, loras)
     first = "up_proj" if gate[0] == "up" else "gate_up_proj"
-    gate_up, down = (read(module, first, loras.get(first)), read(module, "down_proj", loras.get("down_proj")))
+    gate_up, down = [read(module, name, format, loras.get(name)) for name in (first, "down_proj")]
     return Experts(gate_up, down, activation=activation_of(gate), layout=gate[0])
 
 
-def read_gate(module: Any) -> Gate:
+def read_gate(module: Any) -> GateForm:
     if module.__dict__.get("activation_scheme", "dynamic") != "dynamic":
         raise refusal(module, "it quantises activations with static scales")
     members = *parameters_of(module), *buffers_of(module), *children_of(module)
-    unknown = [name for name in members if name not in _PARTS]
+    unknown = [name for name in members if name not in _PARTS and _may_be_used(module, name)]
     if unknown:
         raise refusal(module, f"it has {', '.join(unknown)}, which Turnout would leave out")
+    refuse_hooks_on_activation(module)
     gate = identify(module)
     if gate is None:
         raise refusal(module, "its activation is none of Turnout's")
     return gate
+
+
+def refuse_hooks_on_activation(module: torch.nn.Module) -> None:
+    if (act_fn := children_of(module).get("act_fn")) is not None:
+        refuse_hooks(act_fn, "act_fn", "Hook the experts as a whole, or run dense ones by another implementation.")
+
+
+def _may_be_used(module: Any, name: str) -> bool:
+    """A user's own tensor, which the module's code never names, is none of our business."""
+    return name in children_of(module) or name in TENSOR_NAMES or _is_named_by(type(module), name)
+
+
+@torch.compiler.assume_constant_result
+def _is_named_by(kind: type, name: str) -> bool:
+    return name in _words_in(kind)
+
+
+@lru_cache(maxsize=256)
+def _words_in(kind: type) -> frozenset[Any]:
+    members = [each for base in kind.__mro__ if base is not torch.nn.Module for each in vars(base).values()]
+    codes = [inspect.unwrap(each).__code__ for each in members if inspect.isfunction(each)]
+    return frozenset(word for code in codes for word in (*code.co_names, *code.co_consts))
 
 
 def refusal(module: Any, reason: str) -> NotImplementedError:
@@ -77,12 +106,12 @@ def refusal(module: Any, reason: str) -> NotImplementedError:
     )
 
 
-def _read_dense(module: Any, name: str, lora: Lora | None) -> Weight:
+def _read_dense(module: Any, name: str, format: str, lora: Lora | None) -> Weight:
     data, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
-    return Weight(data.mT if module.is_transposed else data, bias=bias, lora=lora)
+    return Weight(data.mT if module.is_transposed else data, format, bias=bias, lora=lora)
 
 
-def _read_fp8(module: Any, name: str, lora: Lora | None) -> Weight:
+def _read_fp8(module: Any, name: str, format: str, lora: Lora | None) -> Weight:
     data, scale = _codes_and_scale(module, name)
     _, outputs, inputs = data.shape
     height = outputs // 2 if name == "gate_up_proj" else outputs
@@ -91,10 +120,10 @@ def _read_fp8(module: Any, name: str, lora: Lora | None) -> Weight:
         raise refusal(module, f"gate and up are joined at row {height}, inside a scale block of {block[0]} rows")
     if scale.shape[1:] != (-(-outputs // block[0]), -(-inputs // block[1])):
         raise refusal(module, f"{name}_scale_inv is {list(scale.shape)}, but weight_block_size is {module.block_size}")
-    return Weight(data, "fp8_block", scale=scale.float(), block=block, lora=lora)
+    return Weight(data, format, scale=scale.float(), block=block, lora=lora)
 
 
-def _read_fp4(module: Any, name: str, lora: Lora | None) -> Weight:
+def _read_fp4(module: Any, name: str, format: str, lora: Lora | None) -> Weight:
     data, scale = _codes_and_scale(module, name)
     if scale.dtype != _E8M0:
         exponents = scale.to(_E8M0)
@@ -102,12 +131,12 @@ def _read_fp4(module: Any, name: str, lora: Lora | None) -> Weight:
         if _can_read(is_exact) and not is_exact.all():
             raise refusal(module, f"its FP4 weights have scales that are not powers of two, in {name}_scale_inv")
         scale = exponents.view(torch.uint8).where(is_exact, 255)  # NaN, for a graph, which cannot raise
-    return Weight(data, "mxfp4", scale=scale, lora=lora)
+    return Weight(data, format, scale=scale, lora=lora)
 
 
 def _codes_and_scale(module: Any, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Each scale comes in a floating-point dtype, with the value that multiplies."""
-    if "parametrizations" in children_of(module):
+    if "parametrizations" in children_of(module) or f"{name}_orig" in parameters_of(module):
         raise refusal(module, "a parametrisation changes its codes, and ignores their scales")
     # transformers leaves both requiring gradients, and in the dtypes that the checkpoint has.
     data, scale = getattr(module, name).detach(), getattr(module, f"{name}_scale_inv").detach()
@@ -126,17 +155,23 @@ def _can_read(tensor: torch.Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-class _Storage(NamedTuple):
-    read: Callable[[Any, str, Lora | None], Weight]
+class _ExpertsStorage(NamedTuple):
+    format: str
+    read: Callable[[Any, str, str, Lora | None], Weight]
     values_per_element: int
 
 
-_DENSE, _FP8, _FP4 = _Storage(_read_dense, 1), _Storage(_read_fp8, 1), _Storage(_read_fp4, 2)
+# By transformers' own names, as in `expert_dtype`.
+STORAGES = {
+    None: _ExpertsStorage(DENSE, _read_dense, 1),
+    "fp8": _ExpertsStorage("fp8_block", _read_fp8, 1),
+    "fp4": _ExpertsStorage("mxfp4", _read_fp4, 2),
+}
 
 
-def _storage_of(module: Any) -> _Storage:
+def _storage_of(module: Any) -> _ExpertsStorage:
     if not isinstance(module, FP8Experts):
-        return _DENSE
+        return STORAGES[None]
     # Which config holds `expert_dtype` differs between versions, but "fp4" always halves the width that it states.
     first = module.gate_up_proj if module.has_gate else module.up_proj
-    return _FP4 if 2 * first.shape[2] == module.hidden_dim else _FP8
+    return STORAGES["fp4" if 2 * first.shape[2] == module.hidden_dim else "fp8"]

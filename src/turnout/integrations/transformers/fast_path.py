@@ -11,11 +11,11 @@ from ...device import Gpu, gpu_of
 from ...dispatch import autocast, checks, execute
 from ...dispatch.calls import LayerCall
 from ...dispatch.selection import backend
-from ...nn.members import buffers_of, children_of, parameters_of
+from ...nn.members import children_of, parameters_of
 from ...routing import Routing
 from ...tracing import needs_op
 from ...weights import Experts
-from .activation_probe import Gate, activation_of
+from .activation_probe import GateForm, activation_of
 from .experts import read_gate
 
 
@@ -24,7 +24,7 @@ def run_directly(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or autocast.is_on():
         return None
     held = parameters_of(module)
-    if len(held) != 2 or buffers_of(module) or module.has_bias or "adapter" in children_of(module):
+    if module.has_bias or "down_proj_scale_inv" in held or "adapter" in children_of(module):
         return None
     tensors: list[Any] = [x, ids, weights, held.get("gate_up_proj"), held.get("down_proj")]
     if needs_op(tensors):  # as it is for a matrix that is missing
@@ -39,7 +39,7 @@ def run_directly(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch
     return backend("triton").replay(layer, read_gate(module), module.is_transposed, gpu, *tensors)
 
 
-def layer(gate: Gate, is_transposed: bool, gpu: Gpu | None, *tensors: torch.Tensor) -> torch.Tensor:
+def layer(gate: GateForm, is_transposed: bool, gpu: Gpu | None, *tensors: torch.Tensor) -> torch.Tensor:
     x, ids, weights, *matrices = tensors
     gate_up, down = (each.mT if is_transposed else each for each in matrices)
     experts = Experts(gate_up, down, activation=activation_of(gate), layout=gate[0])

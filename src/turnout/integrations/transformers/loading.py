@@ -15,11 +15,13 @@ from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
+from transformers.utils.quantization_config import QuantizationMethod
 
 from ...checkpoints.export import ALL_BUT_EXPERTS
 from ...checkpoints.files import MODELOPT_CONFIG
 from ...checkpoints.quantization import read_quantization
 from ...checkpoints.reading import naming, read_json
+from ..huggingface import implementation_of
 from .experts import is_hooked, is_split
 from .mxfp4 import Mxfp4Quantizer
 from .producers import ProducerQuantizer, TranslatedConfig
@@ -32,7 +34,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "t
 _QUANTIZED_KEY = re.compile(r"\.experts\..*(scale|qweight)")
 
 
-class _Request(NamedTuple):
+class _LoadingCall(NamedTuple):
     """A call of `from_pretrained`."""
 
     model_class: type[PreTrainedModel]
@@ -40,7 +42,7 @@ class _Request(NamedTuple):
     options: dict[str, Any]
 
 
-_request: ContextVar[_Request] = ContextVar("request")
+_request: ContextVar[_LoadingCall] = ContextVar("request")
 
 
 @cache
@@ -50,7 +52,7 @@ def watch_loading() -> None:
 
     @wraps(from_pretrained)
     def note_request(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        token = _request.set(_Request(cls, pretrained_model_name_or_path, options))
+        token = _request.set(_LoadingCall(cls, pretrained_model_name_or_path, options))
         try:
             return from_pretrained(cls, pretrained_model_name_or_path, *args, **options)
         finally:
@@ -86,7 +88,7 @@ def watch_loading() -> None:
     modeling_utils.get_hf_quantizer = choose  # type: ignore[assignment]
 
 
-def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> ExpertsQuantizer | None:
+def _our_quantizer(request: _LoadingCall, config: PreTrainedConfig, passed: Any) -> ExpertsQuantizer | None:
     """`passed` is the argument `quantization_config`. With a quantizer of ours, the config is changed to suit."""
     text = config.get_text_config(decoder=True)
     if isinstance(translated := getattr(config, "quantization_config", None), TranslatedConfig):
@@ -100,7 +102,7 @@ def _our_quantizer(request: _Request, config: PreTrainedConfig, passed: Any) -> 
     if not _asks_for_turnout(config):
         return None
     quantizer: ExpertsQuantizer | None
-    if _fields(stored or passed).get("quant_method") == "mxfp4":
+    if _fields(stored or passed).get("quant_method") == QuantizationMethod.MXFP4:
         quantizer = _mxfp4_quantizer(stored, passed)
     else:
         quantizer = _producer_quantizer(request, config, stored, passed)
@@ -124,7 +126,7 @@ def _mxfp4_quantizer(stored: Any, passed: Any) -> Mxfp4Quantizer | None:
 
 
 def _producer_quantizer(
-    request: _Request, config: PreTrainedConfig, stored: Any, passed: Any
+    request: _LoadingCall, config: PreTrainedConfig, stored: Any, passed: Any
 ) -> ProducerQuantizer | None:
     where, fields = Path(str(request.source), "config.json"), _fields(stored)
     if not fields and (path := _find_modelopt_config(request, config)):
@@ -150,7 +152,7 @@ def _has_hooked_experts(model_class: type[PreTrainedModel], config: PreTrainedCo
     return any(map(is_hooked, empty_model(model_class, config).modules()))
 
 
-def _find_modelopt_config(request: _Request, config: PreTrainedConfig) -> Path | None:
+def _find_modelopt_config(request: _LoadingCall, config: PreTrainedConfig) -> Path | None:
     """Older exports say nothing in config.json."""
     if request.source is None or Path(request.source).is_file():
         return None
@@ -181,7 +183,7 @@ def _check_experts_loaded(loading_info: Any, is_translated: bool, is_quantized: 
 
 
 def _asks_for_turnout(config: PreTrainedConfig) -> bool:
-    return any(each._experts_implementation == "turnout" for each in (config, config.get_text_config(decoder=True)))
+    return any(implementation_of(each) == "turnout" for each in (config, config.get_text_config(decoder=True)))
 
 
 def _fields(quantization_config: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from ...errors import bad_value
 from ...nn.distributed import is_sharded
 from ...nn.hosts import Host, Site
-from ..huggingface import runs_on_turnout
+from ..huggingface import implementation_of, runs_on_turnout
 from .experts import is_hooked, is_quantized, is_split, projection_shapes
 
 
@@ -58,5 +58,5 @@ def _guard_adapter(module: Any, args: Any) -> None:
 
 def _require_turnout(module: Any) -> None:
     """Any other implementation would run, and leave the adapter out."""
-    if (implementation := module.config._experts_implementation) != "turnout":
+    if (implementation := implementation_of(module.config)) != "turnout":
         raise bad_value("experts_implementation", "'turnout', which alone applies this LoRA", repr(implementation))

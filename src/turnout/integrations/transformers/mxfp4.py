@@ -1,6 +1,5 @@
 """Loads gpt-oss's MXFP4 checkpoints, whose stock modules have no experts hook, and keeps them at 4 bits."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +8,9 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ...convert.quantization import quantize
-from ...nn import ExpertsModule
-from .experts import read_experts
+from .experts import STORAGES, read_experts
 from .quantizer import ExpertsQuantizer
+from .replacement import TurnoutExperts
 from .replacing import replace_experts
 
 
@@ -23,11 +22,11 @@ class Mxfp4Quantizer(ExpertsQuantizer):
         listed = self.quantization_config.modules_to_not_convert  # type: ignore[attr-defined]
         for name, module in found.items():
             if should_convert_module(name, listed):
+                # Stock's MXFP4 class takes the limit from the config, though its dense one in 5.17 does not.
+                module.limit = getattr(module.config, "swiglu_limit", 7.0)
                 replace_experts(model, name, _empty_like(module))
 
 
-def _empty_like(module: torch.nn.Module) -> ExpertsModule:
+def _empty_like(module: torch.nn.Module) -> TurnoutExperts:
     dense = read_experts(module)  # on the meta device
-    # Stock's MXFP4 class takes the limit from the config, though its dense one in 5.17 does not.
-    activation = replace(dense.activation, limit=getattr(module.config, "swiglu_limit", 7.0))
-    return ExpertsModule(replace(dense, activation=activation).map(lambda weight: quantize(weight, "mxfp4")))
+    return TurnoutExperts(dense.map(lambda weight: quantize(weight, STORAGES["fp4"].format)))

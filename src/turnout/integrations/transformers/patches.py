@@ -8,9 +8,11 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ...nn import ExpertsModule
-from ..huggingface import follow_in_peft
+from ...nn.attachments import ROUTER
+from ...nn.members import parameters_of
+from ..huggingface import follow_in_peft, implementation_of
 from .experts import is_hooked
-from .replacing import replacements
+from .replacement import TurnoutExperts, replacements
 
 
 @cache
@@ -34,7 +36,8 @@ def _follow(name: str, check: Callable[..., None], before: Callable[..., None] |
 
 
 def _check_new_model(model: PreTrainedModel) -> None:
-    if model.config._experts_implementation == "turnout":
+    if implementation_of(model.config) == "turnout":
+        note_routers(model)
         _warn_of_unhooked_experts(model)
 
 
@@ -54,8 +57,20 @@ def _refuse_leaving(model: PreTrainedModel, experts_implementation: str | dict[s
 def _check_switch(model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:
     wanted = experts_implementation.values() if isinstance(experts_implementation, dict) else [experts_implementation]
     follow_in_peft(model)
+    if "turnout" in wanted:
+        note_routers(model)
     if set(wanted) == {"turnout"}:
         _warn_of_unhooked_experts(model)
+
+
+def note_routers(model: PreTrainedModel) -> None:
+    """Shows each module of experts the router beside it, so that it can tell if it has fewer experts than that."""
+    for block in model.modules():
+        parts = dict(block.named_children())
+        experts, router = parts.get("experts"), parts.get("gate", parts.get("router"))
+        if experts is not None and router is not None and (is_hooked(experts) or isinstance(experts, TurnoutExperts)):
+            linears = [each for each in router.modules() if getattr(parameters_of(each).get("weight"), "ndim", 0) == 2]
+            vars(experts)[ROUTER] = linears[-1] if linears else None
 
 
 def _warn_of_unhooked_experts(model: PreTrainedModel) -> None:

@@ -12,9 +12,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoints.linears import split_linears
 from ...checkpoints.quantization import ProducerConfig
-from ...nn import ExpertsModule
 from .experts import is_hooked
 from .quantizer import ExpertsQuantizer
+from .replacement import TurnoutExperts
 from .replacing import replace_experts
 from .translation import dense_state, find_experts
 
@@ -75,7 +75,7 @@ class ProducerQuantizer(ExpertsQuantizer):
         return state_dict
 
 
-def _replace_experts(model: PreTrainedModel, path: str, experts: ExpertsModule) -> None:
+def _replace_experts(model: PreTrainedModel, path: str, experts: TurnoutExperts) -> None:
     replace_experts(model, path, experts)
     block = model.get_submodule(path.rpartition(".")[0])
     if not [*block.parameters(recurse=False), *block.buffers(recurse=False)]:

@@ -1,4 +1,4 @@
-"""Exchanges a model's own experts modules for `ExpertsModule`s, and back."""
+"""Exchanges a model's own experts modules for `TurnoutExperts`, and back."""
 
 import copy
 from dataclasses import replace
@@ -13,22 +13,15 @@ from ...errors import bad_value, check_choice, check_type
 from ...formats import dense
 from ...nn import ExpertsModule
 from ...nn.adapters import plain_path
-from ...nn.experts import named_projections
-from ...nn.members import children_of, share_hooks
+from ...nn.holder import TENSOR_NAMES, named_projections
+from ...nn.members import children_of, copy_members, share_hooks
 from ...weights import Experts
-from ..huggingface import follow_in_peft
+from ..huggingface import follow_in_peft, report_implementation
+from .activation_probe import activation_names
 from .experts import is_hooked, is_quantized, read_experts
+from .replacement import TurnoutExperts, replacements
 
 _BOUND = ("_hf_hook", "_old_forward", "forward", "_compiled_call_impl")  # to the module that has them
-
-
-def is_replacement(module: torch.nn.Module) -> bool:
-    """Whether it stands for a model's own experts, and is not part of a `MoE` that the user put there."""
-    return isinstance(module, ExpertsModule) and hasattr(module, "is_transposed")
-
-
-def replacements(model: torch.nn.Module) -> dict[str, Any]:
-    return {path: module for path, module in model.named_modules() if is_replacement(module)}
 
 
 def empty_model(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
@@ -54,11 +47,14 @@ def check_replaceable(path: str, module: torch.nn.Module) -> None:
 
 
 def replace_experts(model: torch.nn.Module, path: str, new: Any) -> None:
-    """Wherever the model has that module. `new` gets its hooks and attributes, and the module is left as it is."""
+    """Wherever the model has that module. `new` gets its hooks, attributes and all else that is not a weight."""
     old: Any = model.get_submodule(path)
-    ours = new if isinstance(new, ExpertsModule) else old
-    own = {*vars(ExpertsModule(ours.on_meta())), *_BOUND} - {"training"}
-    vars(new).update({name: value for name, value in vars(old).items() if name not in own})
+    ours = new if isinstance(new, TurnoutExperts) else old
+    own = {*vars(ExpertsModule(ours.on_meta())), *_BOUND, "activation_names"} - {"training", "num_experts"}
+    vars(new).update({name: value for name, value in vars(old).items() if name not in own | TENSOR_NAMES})
+    copy_members(old, new, without={*TENSOR_NAMES, "placement_map"})
+    if new is ours:
+        new.activation_names = activation_names(old)
     share_hooks(old, new)
     if "_hf_hook" in vars(old):
         from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
@@ -75,10 +71,8 @@ def report_turnout(model: PreTrainedModel) -> None:
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(config, copies)  # type: ignore[assignment]
     for module in model.modules():
-        if isinstance(module, PreTrainedModel) and replacements(module):
-            module.config._experts_implementation_internal = "turnout"
-    for module in replacements(model).values():
-        module.config._experts_implementation_internal = "turnout"
+        if isinstance(module, PreTrainedModel | TurnoutExperts) and replacements(module):
+            report_implementation(module.config, "turnout")
 
 
 def dequantize_experts(model: PreTrainedModel, *, dtype: torch.dtype | None = None) -> None:
@@ -91,7 +85,7 @@ def dequantize_experts(model: PreTrainedModel, *, dtype: torch.dtype | None = No
     found = {
         path: module
         for path, module in model.named_modules()
-        if is_replacement(module) or (is_hooked(module) and is_quantized(module))
+        if isinstance(module, TurnoutExperts) or (is_hooked(module) and is_quantized(module))
     }
     if not found:
         raise bad_value("model", "one with quantised experts", f"a {type(model).__name__} with none")
@@ -101,27 +95,16 @@ def dequantize_experts(model: PreTrainedModel, *, dtype: torch.dtype | None = No
     for path in list(found):
         old: Any = found.pop(path)
         if is_hooked(old):
-            replace_experts(model, path, ExpertsModule(without_lora(read_experts(old))))
+            replace_experts(model, path, TurnoutExperts(without_lora(read_experts(old))))
         held: Any = model.get_submodule(path)
         new: Any = stock.get_submodule(plain_path(path))
         is_transposed, experts = new.is_transposed, held.as_experts()
         _fill(new, experts, dtype)
         replace_experts(model, path, new)
         new.is_transposed = is_transposed
-        if hasattr(new, "limit") and experts.activation.limit is not None:
-            new.limit = experts.activation.limit  # gpt-oss's dense class does not take it from the config
-        for members, register in (
-            (old.named_buffers, new.register_buffer),
-            (old.named_parameters, new.register_parameter),
-        ):
-            for name, tensor in members(recurse=False):
-                if not name.startswith(tuple(named_projections(experts))):
-                    register(name, tensor)
-        for name, child in old.named_children():
-            new.add_module(name, child)
         if hasattr(new, "adapter") or hasattr(model, "peft_config"):
-            for parameter in new.parameters(recurse=False):
-                parameter.requires_grad_(False)
+            for name in TENSOR_NAMES & dict(new.named_parameters()).keys():
+                new.get_parameter(name).requires_grad_(False)
     if type(getattr(model, "hf_quantizer", None)).__module__.startswith(__package__):
         model.hf_quantizer.remove_quantization_config(model)  # type: ignore[attr-defined]
         for module in model.modules():

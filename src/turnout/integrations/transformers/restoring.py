@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from ...convert.prepare import unprepare
-from ...convert.quantization import quantize
+from ...convert.quantization import quantize_into
 from ...nn import ExpertsModule
-from ...nn.experts import named_projections
-from ...nn.state import all_or_nothing
+from ...nn.distributed import gathered
+from ...nn.fitting import all_or_nothing, find_values_problem, is_dense, once_all_fits
+from ...nn.holder import named_projections
 from ..huggingface import runs_on_turnout
 from .experts import is_hooked, is_quantized, read_experts
-from .replacing import replacements
+from .replacement import replacements
 from .saving import State, as_new, plan
 
 
@@ -38,10 +39,10 @@ def watch_restoring() -> None:
         if any(key.rpartition(".")[0] not in holders for key in state):
             _read_published_experts(model, state)
             _rename(model, state)
-        for path, module in experts.items():
-            if is_hooked(module) and is_quantized(module) and runs_on_turnout(module):
-                _round_for_stock_class(path, module, state)
         with all_or_nothing(model):
+            for path, module in experts.items():
+                if is_hooked(module) and is_quantized(module) and runs_on_turnout(module):
+                    _round_for_stock_class(path, module, state)
             return stock_load(model, state, *args, **options)
 
     PreTrainedModel.load_state_dict = load  # type: ignore[method-assign, assignment]
@@ -97,12 +98,14 @@ def _round_for_stock_class(path: str, module: Any, state: State) -> None:
     """transformers' own FP8 experts would cast dense values to codes, and keep their old scales."""
     for name in ("gate_up_proj", "up_proj", "down_proj"):
         key = f"{path}.{name}"
-        if key not in state or state[key].itemsize == 1 or f"{key}_scale_inv" in state:
+        if not is_dense(state.get(key)) or f"{key}_scale_inv" in state:
             continue
         held, scale = named_projections(read_experts(module))[name], getattr(module, f"{name}_scale_inv")
         if held.block is None or scale.dtype != torch.float32:
             raise NotImplementedError(
                 f"{key}: call quantize_experts(model, {held.format!r}) before loading dense weights"
             )
-        rounded = quantize(state[key], held.format, block=held.block)
-        state |= {key: rounded.data, f"{key}_scale_inv": rounded.scale}  # type: ignore[dict-item]
+        if problem := find_values_problem(state[key], held.shape, held.data):
+            raise RuntimeError(f"{key}: {problem}")
+        once_all_fits(partial(quantize_into, held, gathered(state[key].detach())))
+        state |= {key: getattr(module, name), f"{key}_scale_inv": scale}  # PyTorch copies them onto themselves

@@ -21,12 +21,12 @@ from ...checkpoints.quantization import read_quantization
 from ...convert.prepare import unprepare
 from ...nn import ExpertsModule
 from ...nn.distributed import gathered, is_sharded
-from ...nn.experts import named_projections
+from ...nn.holder import named_projections
 from ...weights import Experts
 from .experts import is_hooked
 from .producers import TranslatedConfig
 from .quantizer import ExpertsQuantizer
-from .replacing import replacements
+from .replacement import replacements
 
 State = dict[str, torch.Tensor]
 _FIRST_LINEAR = re.compile(r"(.*)\.0\.(\w+)\.weight")

@@ -26,6 +26,7 @@ from ...checkpoints.linears import QuantizedLinear
 from ...nn import ExpertsModule
 from ...weights import Experts, Weight, projections, with_projections
 from .experts import is_hooked, projection_shapes, read_experts
+from .replacement import TurnoutExperts
 
 _EXPAND = 'quantization_config={"dequantize": True} expands them'
 
@@ -62,7 +63,7 @@ class QuantizedExperts:
         self._first = first = self._read([linears[0] for linears in parts], "meta")
         count = self._dense.num_experts
         whole = first.map(lambda weight: weight.map(lambda tensor: tensor.new_empty(count, *tensor.shape[1:])))
-        self.empty = ExpertsModule(whole)
+        self.empty = TurnoutExperts(whole)
 
     def linear_names(self) -> list[str]:
         return [linear.name for linears in self._parts for linear in linears]

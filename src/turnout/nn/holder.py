@@ -1,0 +1,206 @@
+"""The tensors of an `Experts` as a module's parameters, by name, whether or not they are prepared."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from ..convert.prepare import pack_weight, unprepare
+from ..errors import bad_value
+from ..formats import FORMATS, PACKED, QUANTIZED, STORED, stored_name
+from ..formats.strips import is_deinterleaved
+from ..weights import Experts, Lora, Placement, Weight
+from .distributed import is_sharded, on_shards, spare_pinned_dtypes
+from .fitting import find_problem
+from .hosts import Loras
+from .members import children_of, parameters_of
+from .pinned import PinnedDtypes
+from .unpacked import Origin, Unpacked, plain
+
+Tensors = dict[str, torch.Tensor]
+FROZEN = (*QUANTIZED, *PACKED)
+SUFFIXES = {
+    name: {field: f"_prepared_{field}" if name in PACKED else suffix for field, suffix in format.SUFFIXES.items()}
+    for name, format in FORMATS.items()
+}
+TENSOR_NAMES = frozenset(  # in any format and layout
+    f"{projection}_proj{suffix}"
+    for projection in ("gate_up", "gate", "up", "down")
+    for suffixes in SUFFIXES.values()
+    for suffix in (*suffixes.values(), "_bias")
+)
+
+
+class ExpertsHolder(PinnedDtypes):
+    """Prepared parameters have names of their own. A checkpoint's names stay attributes, and mean what they did."""
+
+    _format: str
+    _placement: Placement | None
+    _names: tuple[str, ...] = ()
+    _unpacked_forms: Mapping[str, tuple[torch.Size, torch.dtype]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._format in FROZEN:
+            spare_pinned_dtypes()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._unpacked_forms:
+            return self._unpacked(next(filter(name.startswith, self._blocks)))[name]
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._unpacked_forms:
+            if problem := find_problem(value, self._saved()[name], is_exact=True):
+                raise ValueError(f"{name}: {problem}. To replace it with something else, call unprepare() first.")
+            getattr(self, name).copy_(value.detach())
+        elif name in TENSOR_NAMES and name not in self._names and value is not None:
+            raise bad_value(
+                name,
+                f"one of these experts' own tensors, {', '.join(self._saved())}. load_state_dict rounds dense weights "
+                "into quantised experts, and a new ExpertsModule takes other tensors",
+                "a name that they would not read",
+            )
+        else:
+            super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        for name in vars(self).keys() & self._changed_names():  # pruning renews it only when the module is called
+            vars(self)[name] = fn(vars(self)[name].detach())
+        return super()._apply(fn, recurse)
+
+    def on_meta(self) -> Experts:
+        """The routed experts' sizes and format, however their tensors are sharded."""
+        return self._experts_of({name: meta_like(tensor) for name, tensor in self._tensors().items()}, self._format)
+
+    def _routed(self) -> Experts:
+        """Without the shared expert, the placement and LoRA, for converting them."""
+        if any(map(is_sharded, self._tensors().values())):
+            raise NotImplementedError("These experts are sharded: quantise or prepare them before fully_shard")
+        return self._experts_of(self._tensors(), self._format)
+
+    def _experts_of(self, tensors: Tensors, format: str) -> Experts:
+        return Experts(*self._weights(tensors, format, {}), **self._options)
+
+    def _saved(self) -> Tensors:
+        """The state dict's tensors on the meta device. A prepared parameter is no guide to those."""
+        names = {*self._names} - {*self._changed_names(), *(self._pinned if self._unpacked_forms else ())}
+        forms = self._unpacked_forms.items()
+        saved = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in forms}
+        return saved | {name: meta_like(self._checked(name)) for name in self._names if name in names}
+
+    def _codes(self, projection: str) -> Tensors:
+        return {name: self._checked(name) for name in self._names if name.startswith(projection) and self.pins(name)}
+
+    def _unpacked(self, projection: str) -> Tensors:
+        """Its codes and scales in checkpoint layout."""
+        return on_shards(partial(self._unpack, projection), self._codes(projection))
+
+    def _unpack(self, projection: str, held: Tensors) -> Tensors:
+        """`held` are the prepared tensors, or this rank's shards of them."""
+        held = {name: tensor.detach() for name, tensor in held.items()}
+        prepared = self._weight(projection, held, self._format)
+
+        def read(name: str) -> torch.Tensor:
+            return _tensors_of_weight(projection, unprepare(prepared))[name]
+
+        def write(name: str, tensor: torch.Tensor) -> None:
+            changed = _tensors_of_weight(projection, unprepare(prepared)) | {name: tensor}
+            for key, new in self._pack(projection, is_deinterleaved(prepared.data), changed).items():
+                held[key].copy_(new)
+
+        return {
+            name: each if each.is_meta else Unpacked.of(each, Origin(each, partial(read, name), partial(write, name)))
+            for name, each in _tensors_of_weight(projection, unprepare(prepared)).items()
+        }
+
+    def _pack(self, projection: str, interleaved: bool, tensors: Tensors) -> Tensors:
+        weight = self._weight(projection, tensors, stored_name(self._format))
+        return _tensors_of_weight(projection, pack_weight(weight, interleaved))
+
+    def _changed_names(self) -> list[str]:
+        """Of the tensors that are pruned or parametrised."""
+        parametrized: Any = children_of(self).get("parametrizations") or ()
+        return [name for name in self._names if name in parametrized or f"{name}_orig" in parameters_of(self)]
+
+    def _tensors(self) -> Tensors:
+        return {name: self._checked(name) for name in self._names}
+
+    def _weight(self, name: str, tensors: Any, format: str, lora: Lora | None = None) -> Weight:
+        parts = {field: tensors.get(name + suffix) for field, suffix in SUFFIXES[format].items()}
+        return Weight(format=format, **parts, bias=tensors.get(name + "_bias"), block=self._blocks[name], lora=lora)
+
+    def _weights(self, tensors: Any, format: str, loras: Loras) -> tuple[Any, Weight]:
+        """`gate_up` and `down`."""
+        weights = [self._weight(name, tensors, format, loras.get(name)) for name in self._blocks]
+        return weights[0] if len(weights) == 2 else (weights[0], weights[1]), weights[-1]
+
+    def _become(self, experts: Experts) -> Self:
+        if experts.down.format != self._format:
+            self._hold(experts)
+        return self
+
+    def _hold(self, experts: Experts) -> None:
+        if changed := self._changed_names():
+            raise NotImplementedError(
+                f"{changed[0]}: is pruned or parametrised, which would be lost. Make that permanent first, with "
+                "prune.remove or parametrize.remove_parametrizations."
+            )
+        before, tensors = {name: getattr(self, name) for name in self._names}, tensors_of(experts)
+        was_frozen = bool(before) and self._format in FROZEN
+        for name in before:
+            delattr(self, name)
+        self._unpacked_forms = {}
+        self._format, self._options, self._names = experts.down.format, _options_of(experts), tuple(tensors)
+        self._blocks = {name: weight.block for name, weight in named_projections(experts).items()}
+        for name, tensor in tensors.items():
+            if not (was_frozen and tensor is before.get(name)):  # a bias that was unfrozen goes on training
+                tensor = plain(tensor)
+                held = tensor.contiguous() if 0 in tensor.stride() else tensor  # loading writes to every element
+                tensor = torch.nn.Parameter(held.detach(), requires_grad=self._format not in FROZEN)
+            setattr(self, name, tensor)
+        self._pinned = {name: tensor.dtype for name, tensor in tensors.items() if holds_codes(name, self._format)}
+        saved = tensors_of(unprepare(self.on_meta()))
+        self._unpacked_forms = {name: (each.shape, each.dtype) for name, each in saved.items() if name not in tensors}
+        if self._pinned:
+            spare_pinned_dtypes()
+        if self._placement is not None and self._placement.map is not None:
+            self._pinned["placement_map"] = self._placement.map.dtype
+
+
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """DeepSpeed ZeRO-3 leaves a parameter empty between calls."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def holds_codes(name: str, format: str) -> bool:
+    """Whether this tensor holds codes, scales or zero points."""
+    return format in FROZEN and not name.endswith("_bias")
+
+
+def named_projections(experts: Experts) -> dict[str, Weight]:
+    """The weights by the names that checkpoints give them, with down last."""
+    gate_up = experts.gate_up
+    if isinstance(gate_up, tuple):
+        return {"gate_proj": gate_up[0], "up_proj": gate_up[1], "down_proj": experts.down}
+    return {"up_proj" if experts.layout == "up" else "gate_up_proj": gate_up, "down_proj": experts.down}
+
+
+def tensors_of(experts: Experts) -> Tensors:
+    weights = named_projections(experts).items()
+    return {key: tensor for name, weight in weights for key, tensor in _tensors_of_weight(name, weight).items()}
+
+
+def _tensors_of_weight(name: str, weight: Weight) -> Tensors:
+    parts = STORED[weight.format].as_saved(weight.parts) if weight.format in STORED else weight.parts
+    tensors = {name + SUFFIXES[weight.format][field]: tensor for field, tensor in parts.tensors().items()}
+    return tensors if weight.bias is None else tensors | {f"{name}_bias": weight.bias}
+
+
+def _options_of(experts: Experts) -> dict[str, Any]:
+    return {name: getattr(experts, name) for name in ("activation", "layout", "weight_on", "rounding")}
