@@ -142,11 +142,11 @@ def summary(row: Row) -> str:
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write, for report.py")
-    parser.add_argument("--grid", choices=GRIDS, default="main", help="a set of layers and token counts")
+    parser.add_argument("--grid", choices=GRIDS, default="main", help="the default --layers and --tokens")
     every_layer = [name for grid in GRIDS.values() for name in grid.layers]
-    parser.add_argument("--layers", nargs="+", choices=every_layer, help="in place of the grid's")
-    parser.add_argument("--tokens", nargs="+", type=int, help="in place of the grid's")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--layers", nargs="+", choices=every_layer, metavar="LAYER", help="%(choices)s")
+    parser.add_argument("--tokens", nargs="+", type=int)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS), metavar="PEER", help="%(choices)s")
     parser.add_argument("--skew", type=float, default=0.0, help="deviation of a fixed liking for some experts")
     args = parser.parse_args()
     grid = GRIDS[args.grid]
@@ -156,7 +156,7 @@ def arguments() -> argparse.Namespace:
     if args.out.is_dir() or not args.out.parent.is_dir():
         parser.error(f"--out: expected a file in a folder that exists, got {args.out}")
     if missing := [peer for peer in args.peers if not is_installed(peer)]:
-        print(f"Not installed, so not measured: {', '.join(missing)}")
+        print(f"Missing or too old, so not measured: {', '.join(missing)}")
         args.peers = [peer for peer in args.peers if peer not in missing]
     if not args.peers:
         parser.error("no peer to compare with; see benchmarks/requirements.txt")

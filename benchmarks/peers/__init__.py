@@ -5,11 +5,18 @@ None if the library has no kernel for that layer. Modules are imported on demand
 """
 
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.metadata import distributions
 
 from layers import Forward, Layer
+from packaging.version import Version
 
-_LIBRARIES = {"vllm": ("vllm",), "marlin": ("vllm",), "humming": ("vllm", "humming")}  # that each module needs
+_LEAST_VERSIONS = {  # of the packages that each module needs
+    "vllm": {"vllm": "0.26"},
+    "marlin": {"vllm": "0.26"},
+    "humming": {"vllm": "0.26", "humming-kernels": "0.1.21"},
+    "sonic": {"sonic-moe": "0.1.2", "quack-kernels": "0.6.5"},
+    "flashinfer": {"flashinfer-python": "0.7.2"},
+}
 PEERS = {  # the module, its function, and what that takes after the layer
     "vllm-triton": ("vllm", "vllm_triton"),
     "vllm-cutlass": ("vllm", "vllm_cutlass"),
@@ -24,11 +31,15 @@ PEERS = {  # the module, its function, and what that takes after the layer
     "humming-grouped-a8": ("humming", "grouped", 0),
     "humming-indexed-a8-g128": ("humming", "indexed", 128),
     "humming-grouped-a8-g128": ("humming", "grouped", 128),
+    "sonic": ("sonic", "sonic"),
+    "flashinfer": ("flashinfer", "flashinfer"),
 }
 
 
 def is_installed(peer: str) -> bool:
-    return all(map(find_spec, _LIBRARIES[PEERS[peer][0]]))
+    """An older version does not count: vLLM brings a FlashInfer that lacks the layer."""
+    needs = _LEAST_VERSIONS[PEERS[peer][0]].items()
+    return all(any(Version(got.version) >= Version(least) for got in distributions(name=name)) for name, least in needs)
 
 
 def build(peer: str, layer: Layer) -> Forward | None:
