@@ -7,6 +7,7 @@ from typing import Any
 import peft
 
 from ...errors import bad_value
+from ...nn.peft_config import FactorLayout, read_layout
 
 Projections = Mapping[str, bool]  # whether each is input-major, by its name
 
@@ -27,8 +28,6 @@ def check_options(config: peft.LoraConfig, *excepted: str) -> None:
 
 
 def check_installed() -> None:
-    from ...nn.peft_config import FactorLayout  # a model without LoRA does without msgspec
-
     if FactorLayout(peft_version=peft.__version__).is_transposed(False):
         raise ImportError(f"PEFT {peft.__version__} lays out LoRA on experts transposed: pip install 'peft>=0.22'")
 
@@ -51,8 +50,6 @@ def check_stored(config: Any, projections: Projections) -> None:
     """Raises if PEFT would misread the factors that were stored with this config."""
     if not projections or (fields := getattr(config, _STORED, None)) is None:
         return
-    from ...nn.peft_config import read_layout
-
     layout = read_layout(fields, [field.name for field in dataclasses.fields(config)])
     way_out = "turnout.nn.load_lora reads it, if it holds only the experts' factors."
     # An adapter from when experts were linear layers has no stacks, and PEFT builds them in today's layout.
