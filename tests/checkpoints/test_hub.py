@@ -18,6 +18,7 @@ MODEL, COMMIT = "someone/tiny", "1" * 40
 class Hub:
     def __init__(self, folder):
         self.folder, self.commit, self.status, self.asked = folder, COMMIT, None, []
+        self.says_why = {"X-Error-Code": "EntryNotFound"}
 
     def answer(self, request):
         revision, file = request.url.path.split("/")[-2:]
@@ -28,7 +29,7 @@ class Hub:
         if self.status:
             return httpx.Response(self.status)
         if not (self.folder / file).exists():
-            return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return httpx.Response(404, headers=headers | self.says_why)
         content = (self.folder / file).read_bytes()
         return httpx.Response(200, headers=headers | {"ETag": hashlib.sha1(content).hexdigest()}, content=content)
 
@@ -54,6 +55,11 @@ def test_downloads_only_the_layers_shards_from_one_commit(saved, hub):
     needed = {file for name, file in files.items() if f"layers.{LAYER}.mlp." in name}
     assert {file for _, file in hub.asked if "-of-" in file} == needed < set(files.values())
     assert all(revision == ("v2" if file == "config.json" else COMMIT) for revision, file in hub.asked)
+
+
+def test_a_mirror_need_not_say_what_is_missing(saved, hub):
+    hub.says_why = {}
+    assert_same_block(turnout.load_experts(MODEL, LAYER), saved[1])
 
 
 def test_a_cached_model_is_asked_for_once(saved, hub, monkeypatch):

@@ -407,7 +407,8 @@ def test_experts_without_the_hook_give_a_warning():
     with pytest.warns(UserWarning, match=message):
         model.set_experts_implementation("turnout")
     with pytest.warns(UserWarning, match=message):
-        transformers.AutoModelForCausalLM.from_config(config, experts_implementation="turnout")
+        asked = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="turnout")
+    assert model.get_experts_implementation() == asked.get_experts_implementation() == {"": "eager"}
 
 
 def test_quantize_experts_refuses_before_it_changes_anything():

@@ -8,6 +8,7 @@ import torch
 from support.hooked_models import EXPERTS_CLASSES, HIDDEN, VOCABULARY, build, on_our_kernels, relative_error
 from turnout import testing
 from turnout.integrations import transformers as plugin
+from turnout.nn.attachments import ROUTER
 
 # All of these are newer than transformers 5.17.
 REFUSED = {
@@ -60,6 +61,10 @@ def test_matches_eager_or_is_refused(name, monkeypatch):
     assert not calls
     logits, gradients = logits_and_gradients(ours, name)
     assert calls
+    for module in experts_of(ours, name):  # a router that seemed larger would make each call wait for the device
+        note = vars(module).get(ROUTER)
+        choices = module.num_experts if note is None else len(note.projection.weight) - note.spare_rows
+        assert choices == len(module.down_proj)
     testing.assert_rows_close(logits, expected, limit=1e-4)
     assert any("down_proj" in key for key in expected_gradients)
     floor = 1e-6 * max(float(each.norm()) for each in expected_gradients.values())  # some are only rounding noise

@@ -1,16 +1,19 @@
 """Saving quantised experts, by `save_pretrained` and by `turnout quantize`, and who reads the result."""
 
 import copy
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from typer.testing import CliRunner
 
 import turnout
 from support.compressed import read_compressed
-from support.tiny_models import VOCABULARY, build
+from support.tiny_models import VOCABULARY, build, save_quantized
 from turnout.cli import app
 from turnout.convert.prepare import pack
 from turnout.integrations.transformers import dequantize_experts, quantize_experts, register
@@ -127,6 +130,41 @@ def test_every_format_is_read_back(tmp_path, monkeypatch, sources, model_type, n
 
     for each in again.parameters():
         each.view(torch.uint8).zero_()
-    model.load_state_dict(saved) if "lm_head.weight" in saved else model.load_state_dict(saved, strict=False)
     again.load_state_dict(saved)
     assert torch.equal(again(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "transformers' own FP8", "dense"])
+def test_lora_does_not_change_how_the_base_is_saved(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *args, **kwargs: None)
+    model = quantized("qwen3_moe", name) if name in FORMATS else build("qwen3_moe")
+    if name == "transformers' own FP8":
+        model = load(save_quantized(tmp_path / "source", "qwen3_moe", "fp8_block"), tmp_path / "source")
+    model.set_experts_implementation("turnout")
+    model.save_pretrained(tmp_path / "before")
+    turnout.nn.add_lora(model, 2)
+    model.save_pretrained(tmp_path / "after")
+    base = {key: each for key, each in files_in(tmp_path / "after").items() if ".adapter." not in key}
+    assert_same(base, files_in(tmp_path / "before"))
+    assert (tmp_path / "after/config.json").read_text() == (tmp_path / "before/config.json").read_text()
+
+
+STOCK = """
+import pathlib, sys, safetensors.torch, transformers
+for folder in pathlib.Path(sys.argv[1]).iterdir():
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    safetensors.torch.save_file({key: each.clone() for key, each in model.state_dict().items()}, folder / "read")
+assert "turnout" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would fetch kernels, and not expand the weights")
+def test_transformers_reads_the_same_values_without_turnout(tmp_path):
+    cases = [("mixtral", name) for name in ("fp8", "fp8-channel", "mxfp4", "int4")] + [("gpt_oss", "mxfp4")]
+    models = {f"{kind}-{name}": quantized(kind, name, intermediate_size=128) for kind, name in cases}
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    subprocess.run([sys.executable, "-c", STOCK, tmp_path], check=True)
+    for name, model in models.items():
+        assert_same(load_file(tmp_path / name / "read"), as_dense(model).state_dict())

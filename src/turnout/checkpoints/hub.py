@@ -47,6 +47,8 @@ class HubFiles:
             # With nothing cached, the client calls most answers a connection failure, and keeps them as the cause.
             answer = error.__cause__ if isinstance(error.__cause__, hub.errors.HfHubHTTPError) else error
             status = answer.response.status_code if isinstance(answer, hub.errors.HfHubHTTPError) else None
+            if status == 404 and hasattr(self, "first"):  # a mirror does not say what is missing, but the commit is not
+                return None
             denial = f"access was denied with status {status}; check the name, and your token's rights. "
             raise self._error(file, f"{denial * (status in _DENIED)}{str(answer).strip()}") from error
 

@@ -69,6 +69,8 @@ class Rounding:
                 self._others[found[0] if (found := _LAYER.match(key)) else ""].append(key)
         self.export = Export(model_type, layers, self._dense_modules())
         self.layers, self._copied = list(self._names), checkpoint.other_files()
+        is_quantized = checkpoint.config.quantization is not None or MODELOPT_CONFIG in self._copied
+        self._producer = checkpoint.quantization[1] if is_quantized else None  # so a cached model needs no request
 
     def write(self, folder: Path, device: torch.device) -> Iterator[LayerReport]:
         """Into an empty folder. The config comes last, so nothing loads the folder before then."""
@@ -128,11 +130,10 @@ class Rounding:
     def _unquantized(self, keys: list[str]) -> Tensors:
         """One config cannot describe the source's quantised layers beside the new experts, so they are expanded."""
         tensors = {key: self._checkpoint.read(self._files[key], key) for key in keys}
-        producer = self._checkpoint.quantization[1]
-        if producer is None:
+        if self._producer is None:
             return tensors
         stated = [each.get(name) for each in self._configs() for name in ("dtype", "torch_dtype")]
-        return expanded(tensors, producer, _DTYPES.get(next(filter(None, stated), ""), torch.bfloat16))
+        return expanded(tensors, self._producer, _DTYPES.get(next(filter(None, stated), ""), torch.bfloat16))
 
     def _configs(self) -> list[dict[str, Any]]:
         return [self._fields, self._fields.get("text_config") or {}]

@@ -1,12 +1,17 @@
 """What users attach to modules, or cut from them, that a fused kernel would pass over without a word."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .members import call_hooks_of, has_call_hooks, parameters_of
 
-ROUTER = "_turnout_router"  # an attribute of experts that are handed their routing: the module that chooses among them
+ROUTER = "_turnout_router"  # the attribute in which experts that are handed their routing may have a `RouterNote`
+
+
+class RouterNote(NamedTuple):
+    projection: torch.nn.Module  # its weight has a row for each choice
+    spare_rows: int  # of those, how many stand for no routed expert
 
 
 def refuse_hooks(module: torch.nn.Module, name: str, way_out: str) -> None:
@@ -33,9 +38,9 @@ def check_routes(module: torch.nn.Module, count: int, ids: torch.Tensor, weights
 
     The routes are read only if the router seems to have more choices, since that waits for the device.
     """
-    router = module.__dict__.get(ROUTER)
-    matrix = None if router is None else parameters_of(router).get("weight")
-    choices = module.__dict__.get("num_experts", count) if matrix is None else matrix.shape[0]
+    note = module.__dict__.get(ROUTER)
+    matrix = None if note is None else parameters_of(note[0]).get("weight")
+    choices = module.__dict__.get("num_experts", count) if matrix is None else matrix.size(0) - note[1]  # type: ignore[index]
     if choices <= count or getattr(module.__dict__.get("config"), "distributed_config", None) is not None:
         return
     message = (

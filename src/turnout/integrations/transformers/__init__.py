@@ -20,11 +20,12 @@ from .experts import is_hooked, read_experts
 from .fast_path import run_directly
 from .loading import watch_loading
 from .lora import HookedExperts
-from .patches import note_routers, watch_models
+from .patches import watch_models
 from .preparing import prepare_experts
 from .replacement import TurnoutExperts
 from .replacing import check_replaceable, dequantize_experts, replace_experts, report_turnout
 from .restoring import watch_restoring
+from .routers import note_routers
 from .saving import watch_saving
 
 __all__ = ["dequantize_experts", "quantize_experts", "register"]
@@ -95,7 +96,7 @@ def _forward(
     refuse_jit_trace()
     if (down := parameters_of(module).get("down_proj")) is None:
         down = module.down_proj
-    check_routes(module, down.shape[0], top_k_index, top_k_weights)  # type: ignore[arg-type, index]
+    check_routes(module, down.size(0), top_k_index, top_k_weights)  # type: ignore[operator, union-attr]
     if not loras and (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
         return out
     routing = Routing(top_k_index, top_k_weights)

@@ -8,11 +8,10 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ...nn import ExpertsModule
-from ...nn.attachments import ROUTER
-from ...nn.members import parameters_of
-from ..huggingface import follow_in_peft, implementation_of
+from ..huggingface import follow_in_peft, implementation_of, report_implementation
 from .experts import is_hooked
-from .replacement import TurnoutExperts, replacements
+from .replacement import replacements
+from .routers import note_routers
 
 
 @cache
@@ -37,7 +36,7 @@ def _follow(name: str, check: Callable[..., None], before: Callable[..., None] |
 
 def _check_new_model(model: PreTrainedModel) -> None:
     if implementation_of(model.config) == "turnout":
-        note_routers(model)
+        note_routers(model, is_new=True)
         _warn_of_unhooked_experts(model)
 
 
@@ -63,23 +62,19 @@ def _check_switch(model: PreTrainedModel, experts_implementation: str | dict[str
         _warn_of_unhooked_experts(model)
 
 
-def note_routers(model: PreTrainedModel) -> None:
-    """Shows each module of experts the router beside it, so that it can tell if it has fewer experts than that."""
-    for block in model.modules():
-        parts = dict(block.named_children())
-        experts, router = parts.get("experts"), parts.get("gate", parts.get("router"))
-        if experts is not None and router is not None and (is_hooked(experts) or isinstance(experts, TurnoutExperts)):
-            linears = [each for each in router.modules() if getattr(parameters_of(each).get("weight"), "ndim", 0) == 2]
-            vars(experts)[ROUTER] = linears[-1] if linears else None
-
-
 def _warn_of_unhooked_experts(model: PreTrainedModel) -> None:
-    for path, module in model.named_modules():
-        is_experts = path.rpartition(".")[2] == "experts"
-        if is_experts and not any(is_hooked(part) or isinstance(part, ExpertsModule) for part in module.modules()):
-            warnings.warn(
-                f"Turnout does not run the experts of {model.config.model_type!r}: {type(module).__name__} does not "
-                "use transformers' experts hook, so the model's own code runs.",
-                stacklevel=1,  # one place, so that the parts of a model do not each repeat it
-            )
-            return
+    found = [module for path, module in model.named_modules() if path.rpartition(".")[2] == "experts"]
+    unhooked = [
+        module
+        for module in found
+        if not any(is_hooked(part) or isinstance(part, ExpertsModule) for part in module.modules())
+    ]
+    if not unhooked:
+        return
+    if unhooked == found:
+        report_implementation(model.config, "eager")
+    warnings.warn(
+        f"Turnout does not run the experts of {model.config.model_type!r}: {type(unhooked[0]).__name__} does not use "
+        "transformers' experts hook, so the model's own code runs.",
+        stacklevel=1,  # one place, so that the parts of a model do not each repeat it
+    )
