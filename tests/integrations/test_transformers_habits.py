@@ -9,7 +9,7 @@ import transformers
 from torch.nn.utils import parametrize, prune
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from support.tiny_models import VOCABULARY, build, save_quantized
+from support.tiny_models import HIDDEN, VOCABULARY, build, save_quantized
 from turnout import testing
 from turnout.convert.prepare import pack
 from turnout.integrations.transformers import dequantize_experts, quantize_experts, register
@@ -166,8 +166,9 @@ def test_the_activation_of_quantised_experts_is_not_changed_in_vain(model_type, 
     [
         lambda module: prune.l1_unstructured(module, "down_proj", 0.5),
         lambda module: parametrize.register_parametrization(module, "gate_up_proj", torch.nn.ReLU()),
+        lambda module: torch.nn.utils.weight_norm(module, "down_proj").down_proj_g.data.neg_(),
     ],
-    ids=["pruning", "parametrisation"],
+    ids=["pruning", "parametrisation", "weight_norm"],
 )
 def test_pruning_and_parametrisations_act_as_on_eager_and_are_never_lost(attach):
     eager, ours = build("gpt_oss", torch.float32), on_turnout("gpt_oss", dtype=torch.float32)
@@ -196,8 +197,33 @@ def test_fewer_experts_than_the_router_has_choices_raise(model_type, when):
         logits(model)
 
 
+@pytest.mark.parametrize("part", ["experts", "gate"])
+def test_a_part_that_is_replaced_by_one_of_another_size_is_checked_too(part):
+    model = on_turnout()
+    block, config = model.model.layers[1].mlp, copy.deepcopy(model.config)
+    config.num_experts = {"experts": 2, "gate": 8}[part]
+    new = type(getattr(block, part))(config).bfloat16()
+    for tensor in new.parameters():
+        tensor.data.normal_()
+    setattr(block, part, new)
+    with pytest.raises(ValueError, match="the router chose an expert beyond"):
+        logits(model)
+
+
 def test_experts_that_are_removed_from_the_router_too_act_as_on_eager():
     eager, ours = build("qwen3_moe", torch.float32), on_turnout(dtype=torch.float32)
     for model in (eager, ours):
         keep_three(experts_of(model)), keep_three(model.model.layers[-1].mlp.gate)
     testing.assert_rows_close(logits(ours), logits(eager), limit=1e-4)
+
+
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_the_checks_compile_into_one_graph(format):
+    block, x = on_turnout(format=format).model.layers[1].mlp, testing.random_rows(9, HIDDEN)[None]
+    block.experts.register_buffer("mine", torch.ones(()))
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(x), block(x))
+    keep_three(block.experts)
+    with pytest.raises(RuntimeError, match="beyond the 3 that are held"):
+        compiled(x)

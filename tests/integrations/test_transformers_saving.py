@@ -12,6 +12,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from typer.testing import CliRunner
 
 import turnout
+from support import hooked_models
 from support.compressed import read_compressed
 from support.tiny_models import VOCABULARY, build, save_quantized
 from turnout.cli import app
@@ -168,3 +169,13 @@ def test_transformers_reads_the_same_values_without_turnout(tmp_path):
     subprocess.run([sys.executable, "-c", STOCK, tmp_path], check=True)
     for name, model in models.items():
         assert_same(load_file(tmp_path / name / "read"), as_dense(model).state_dict())
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "int4-32"])
+def test_scales_are_not_among_what_a_model_keeps_in_fp32(tmp_path, name):
+    model = hooked_models.build("HYV4Experts", torch.bfloat16)
+    assert "scale" in model._keep_in_fp32_modules_strict
+    quantize_experts(model, FORMATS[name][0], **FORMATS[name][1])
+    model.save_pretrained(tmp_path)
+    for pair in zip(*(replacements(each).values() for each in (model, load(model, tmp_path))), strict=True):
+        assert_same(*(module.state_dict() for module in pair))

@@ -95,7 +95,12 @@ def test_a_load_that_fails_leaves_the_experts_alone(format, damage):
         state["experts.down_proj"] = state["experts.down_proj"].char()
     with pytest.raises(RuntimeError, match="loading state_dict"):
         layer.load_state_dict(state)
+    if damage not in ("missing", "unexpected"):  # a parent does not say whether it is strict
+        with pytest.raises(RuntimeError, match="loading state_dict"):
+            torch.nn.Sequential(layer).load_state_dict({f"0.{key}": each for key, each in state.items()})
     assert_same(layer, before)
+    torch.nn.Sequential(layer).load_state_dict(torch.nn.Sequential(policy).state_dict())
+    assert torch.equal(layer.experts.down_proj_bias, policy.experts.down_proj_bias)
 
 
 @pytest.mark.parametrize(

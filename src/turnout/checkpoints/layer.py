@@ -64,10 +64,11 @@ def moe_arguments(
             exact = torch.nn.functional.rms_norm(exact, (hidden,), eps=layer.norm_eps)
             x = (exact * layer.norm_weight).to(x.dtype)
         logits = project(exact, layer.router_weight, layer.router_bias) if gate is None else gate(exact)
+        shared_scale = None
         if shared_gate is not None:
             shared_scale = shared_gate(exact)[:, 0].sigmoid()
-        else:
-            shared_scale = None if layer.shared_gate is None else (exact @ layer.shared_gate.float()).sigmoid()
+        elif layer.shared_gate is not None:
+            shared_scale = (exact @ layer.shared_gate.float()).sigmoid()
     arguments = {"x": x, "logits": logits, "router": layer.router, "experts": layer.experts}
     if layer.choice_bias is not None:
         arguments["choice_bias"] = layer.choice_bias

@@ -169,7 +169,7 @@ class _Shards:
             self._held, self._held_bytes = {}, 0
 
     def finish(self) -> None:
-        places = {}
+        places: dict[str, str] = {}
         for index, keys in enumerate(self._written):
             name = f"model-{index + 1:05}-of-{len(self._written):05}.safetensors"
             (self._folder / f"{index}.part").rename(self._folder / name)

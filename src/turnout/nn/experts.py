@@ -14,7 +14,7 @@ from ..routing import Routing
 from ..tracing import refuse_jit_trace
 from ..weights import Experts, Lora, Weight, has_lora, projections
 from .attachments import check_routes, refuse_hooks
-from .holder import FROZEN, meta_like
+from .holder import FROZEN, changed_names, meta_like
 from .hosts import Loras
 from .members import children_of, has_call_hooks
 from .state import SavedExperts
@@ -62,7 +62,7 @@ class ExpertsModule(SavedExperts):
     def as_experts(self, loras: Loras | None = None) -> Experts:
         """The parameters as they are now, LoRA included, for the functional API. PEFT's layers pass `loras`."""
         if self._format in FROZEN and (has_call_hooks(self) or "parametrizations" in children_of(self)):
-            _refuse_changed_codes([name for name in self._changed_names() if self.pins(name)])
+            _refuse_changed_codes([name for name in changed_names(self) if self.pins(name)])
         placement = self._placement
         if placement is not None and placement.map is not None:
             placement = replace(placement, map=self._checked("placement_map"))
@@ -143,6 +143,6 @@ def loras_of(module: torch.nn.Module, lent: Loras | None = None) -> Loras:
         return lent or {}
     if lent:
         raise bad_value("loras", "none for experts that hold LoRA themselves", list(lent))
-    for part in (adapter, *children_of(adapter).values()):
+    for part in (adapter, *adapter.values()):
         refuse_hooks(part, "adapter", _PARAMETRIZE)
     return {name: Lora(factors.a, factors.b, factors.scale) for name, factors in adapter.items()}

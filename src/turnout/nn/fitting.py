@@ -30,12 +30,12 @@ def all_or_nothing(model: torch.nn.Module) -> Iterator[None]:
         write()
 
 
-def once_all_fits(write: Callable[[], None]) -> None:
-    writes = _waiting.get()
-    if writes is None:
+def once_all_fits(*writes: Callable[[], None]) -> None:
+    if (waiting := _waiting.get()) is not None:
+        waiting.extend(writes)
+        return
+    for write in writes:
         write()
-    else:
-        writes.append(write)
 
 
 def find_problem(tensor: Any, saved: torch.Tensor, is_exact: bool) -> str | None:

@@ -66,7 +66,7 @@ class ExpertsHolder(PinnedDtypes):
             super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        for name in vars(self).keys() & self._changed_names():  # pruning renews it only when the module is called
+        for name in vars(self).keys() & changed_names(self):  # pruning renews it only when the module is called
             vars(self)[name] = fn(vars(self)[name].detach())
         return super()._apply(fn, recurse)
 
@@ -85,7 +85,7 @@ class ExpertsHolder(PinnedDtypes):
 
     def _saved(self) -> Tensors:
         """The state dict's tensors on the meta device. A prepared parameter is no guide to those."""
-        names = {*self._names} - {*self._changed_names(), *(self._pinned if self._unpacked_forms else ())}
+        names = {*self._names} - {*changed_names(self), *(self._pinned if self._unpacked_forms else ())}
         forms = self._unpacked_forms.items()
         saved = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in forms}
         return saved | {name: meta_like(self._checked(name)) for name in self._names if name in names}
@@ -119,11 +119,6 @@ class ExpertsHolder(PinnedDtypes):
         weight = self._weight(projection, tensors, stored_name(self._format))
         return _tensors_of_weight(projection, pack_weight(weight, interleaved))
 
-    def _changed_names(self) -> list[str]:
-        """Of the tensors that are pruned or parametrised."""
-        parametrized: Any = children_of(self).get("parametrizations") or ()
-        return [name for name in self._names if name in parametrized or f"{name}_orig" in parameters_of(self)]
-
     def _tensors(self) -> Tensors:
         return {name: self._checked(name) for name in self._names}
 
@@ -142,11 +137,7 @@ class ExpertsHolder(PinnedDtypes):
         return self
 
     def _hold(self, experts: Experts) -> None:
-        if changed := self._changed_names():
-            raise NotImplementedError(
-                f"{changed[0]}: is pruned or parametrised, which would be lost. Make that permanent first, with "
-                "prune.remove or parametrize.remove_parametrizations."
-            )
+        refuse_losing_changes(self)
         before, tensors = {name: getattr(self, name) for name in self._names}, tensors_of(experts)
         was_frozen = bool(before) and self._format in FROZEN
         for name in before:
@@ -167,6 +158,22 @@ class ExpertsHolder(PinnedDtypes):
             spare_pinned_dtypes()
         if self._placement is not None and self._placement.map is not None:
             self._pinned["placement_map"] = self._placement.map.dtype
+
+
+def changed_names(module: torch.nn.Module) -> list[str]:
+    """Of the experts' tensors that pruning, a parametrisation or the like computes from other parameters."""
+    parametrized: Any = children_of(module).get("parametrizations") or ()
+    others = [name for name in parameters_of(module) if name not in TENSOR_NAMES]
+    computed = [name for name in vars(module) if any(other.startswith(f"{name}_") for other in others)]
+    return [name for name in (*parametrized, *computed) if name in TENSOR_NAMES]
+
+
+def refuse_losing_changes(module: torch.nn.Module, path: str = "") -> None:
+    if changed := changed_names(module):
+        raise NotImplementedError(
+            f"{path}{changed[0]}: is pruned or parametrised, which would be lost. Make that permanent first, with "
+            "prune.remove or parametrize.remove_parametrizations."
+        )
 
 
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:

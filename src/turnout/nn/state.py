@@ -21,7 +21,16 @@ from .fitting import (
     is_dense,
     once_all_fits,
 )
-from .holder import FROZEN, SUFFIXES, TENSOR_NAMES, ExpertsHolder, Tensors, holds_codes, named_projections
+from .holder import (
+    FROZEN,
+    SUFFIXES,
+    TENSOR_NAMES,
+    ExpertsHolder,
+    Tensors,
+    changed_names,
+    holds_codes,
+    named_projections,
+)
 from .unpacked import plain
 
 _saves_prepared = ContextVar("saves_prepared", default=True)
@@ -30,6 +39,7 @@ _RECORD = "_turnout_record"  # on the tensors too, as a state dict loses its met
 
 class SavedExperts(ExpertsHolder):
     placement_map: torch.Tensor | None
+    shared: "SavedExperts | None"
     num_experts: int
     is_transposed = False  # dense weights come input-major from the module that this one stands for
     _version = 2  # its metadata records the layout of the rows and the share
@@ -66,7 +76,8 @@ class SavedExperts(ExpertsHolder):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
         """PyTorch runs the user's hooks, and loads whatever else is attached. The last hook takes our tensors away."""
         *_, missing, _, errors = rest
-        changed, saved, given = self._changed_names(), self._saved(), dict[str, Any]()
+        writes = vars(self).pop("_earlier_writes", [])
+        changed, saved, given = changed_names(self), self._saved(), dict[str, Any]()
         if self.placement_map is not None:
             saved["placement_map"] = self.placement_map
 
@@ -96,7 +107,11 @@ class SavedExperts(ExpertsHolder):
             errors.extend(f"{prefix}{name}: {problem}" for name, problem in problems.items())
         elif not errors:
             exact = {name: each.to(saved[name].dtype) for name, each in given.items() if self._is_kept_exact(name)}
-            once_all_fits(partial(self._write, given | exact, values, assign))
+            writes.append(partial(self._write, given | exact, values, assign))
+            if self.shared is not None:  # it is loaded next, and may not fit
+                vars(self.shared)["_earlier_writes"] = writes
+            else:
+                once_all_fits(*writes)
 
     def _is_kept_exact(self, name: str) -> bool:
         return name == "placement_map" or holds_codes(name, self._format)

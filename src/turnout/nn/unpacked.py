@@ -84,7 +84,7 @@ def _finished(work: Any) -> Any:
     torch.distributed.Work.unbox(work).wait()
     future = torch.futures.Future[Any]()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def _origins(value: Any) -> Iterator[Origin]:

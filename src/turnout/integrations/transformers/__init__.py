@@ -1,5 +1,7 @@
 """Turnout as an `experts_implementation` of transformers. Importing this changes nothing there; `register` does."""
 
+from typing import Any
+
 import torch
 from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
@@ -25,7 +27,7 @@ from .preparing import prepare_experts
 from .replacement import TurnoutExperts
 from .replacing import check_replaceable, dequantize_experts, replace_experts, report_turnout
 from .restoring import watch_restoring
-from .routers import note_routers
+from .routers import note_routers, watch_routers
 from .saving import watch_saving
 
 __all__ = ["dequantize_experts", "quantize_experts", "register"]
@@ -44,6 +46,7 @@ def register() -> None:
     watch_saving()
     watch_restoring()
     watch_models()
+    watch_routers()
     spare_pinned_dtypes()
     register_with_peft()
 
@@ -87,16 +90,15 @@ def _as_module(module: torch.nn.Module) -> ExpertsModule:
 
 
 def _forward(
-    module: torch.nn.Module,
+    module: Any,
     hidden_states: torch.Tensor,
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
     loras: Loras | None = None,
 ) -> torch.Tensor:
     refuse_jit_trace()
-    if (down := parameters_of(module).get("down_proj")) is None:
-        down = module.down_proj
-    check_routes(module, down.size(0), top_k_index, top_k_weights)  # type: ignore[operator, union-attr]
+    down: Any = parameters_of(module).get("down_proj")
+    check_routes(module, (module.down_proj if down is None else down).size(0), top_k_index, top_k_weights)
     if not loras and (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
         return out
     routing = Routing(top_k_index, top_k_weights)

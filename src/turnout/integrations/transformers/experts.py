@@ -26,7 +26,6 @@ _PARTS = frozenset(
     [f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias", "_scale_inv")]
     + ["act_fn", "adapter", "parametrizations"]
 )
-_PARTS |= {name + suffix for name in _PARTS if "_proj" in name for suffix in ("_orig", "_mask")}  # of pruning
 
 
 def is_hooked(module: torch.nn.Module) -> bool:

@@ -26,6 +26,7 @@ from .experts import is_hooked, is_split
 from .mxfp4 import Mxfp4Quantizer
 from .producers import ProducerQuantizer, TranslatedConfig
 from .quantizer import ExpertsQuantizer
+from .replacement import replacements
 from .replacing import empty_model
 
 _OWN_LAYOUT = "turnout_quantized_experts"  # a field by which earlier releases marked what they saved
@@ -78,6 +79,8 @@ def watch_loading() -> None:
             # Now an ordinary state dict. Told of a quantizer, transformers would skip some casts and all checks of
             # shapes, and told of the files, it would read offloaded weights straight from them.
             state_dict, checkpoint_files, load_config = translated, None, replace(load_config, hf_quantizer=None)
+        if load_config.dtype_plan:  # it keeps in fp32 whatever has one of its words in its name, such as "scale"
+            load_config = replace(load_config, dtype_plan=_pinned_dtypes(model) | load_config.dtype_plan)
         result = load_weights(model, state_dict, checkpoint_files, load_config, *args, **options)
         if load_config.hf_quantizer is None and _asks_for_turnout(model.config):
             _check_experts_loaded(result[0], is_translated=translated is not None, is_quantized=quantizer is not None)
@@ -86,6 +89,15 @@ def watch_loading() -> None:
     PreTrainedModel.from_pretrained = classmethod(note_request)  # type: ignore[method-assign, assignment]
     PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[method-assign]
     modeling_utils.get_hf_quantizer = choose  # type: ignore[assignment]
+
+
+def _pinned_dtypes(model: PreTrainedModel) -> dict[str, Any]:
+    return {
+        f"^{path}.{name}$": tensor.dtype
+        for path, module in replacements(model).items()
+        for name, tensor in module.named_parameters()
+        if module.pins(name)
+    }
 
 
 def _our_quantizer(request: _LoadingCall, config: PreTrainedConfig, passed: Any) -> ExpertsQuantizer | None:

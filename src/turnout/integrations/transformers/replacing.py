@@ -13,8 +13,8 @@ from ...errors import bad_value, check_choice, check_type
 from ...formats import dense
 from ...nn import ExpertsModule
 from ...nn.adapters import plain_path
-from ...nn.holder import TENSOR_NAMES, named_projections
-from ...nn.members import children_of, copy_members, share_hooks
+from ...nn.holder import TENSOR_NAMES, named_projections, refuse_losing_changes
+from ...nn.members import copy_members, share_hooks
 from ...weights import Experts
 from ..huggingface import follow_in_peft, report_implementation
 from .activation_probe import activation_names
@@ -37,13 +37,7 @@ def check_replaceable(path: str, module: torch.nn.Module) -> None:
         raise bad_value("model", "one whose experts are in memory", f"{path} on the meta device, or offloaded")
     if "forward" in vars(module) and "_hf_hook" not in vars(module):
         raise NotImplementedError(f"{path}: its forward was replaced, which would be lost. Use a hook instead.")
-    if "parametrizations" in children_of(module) or any(
-        name.endswith("_orig") for name, _ in module.named_parameters()
-    ):
-        raise NotImplementedError(
-            f"{path}: is pruned or parametrised, which would be lost. Make that permanent first, with prune.remove or "
-            "parametrize.remove_parametrizations."
-        )
+    refuse_losing_changes(module, f"{path}.")
 
 
 def replace_experts(model: torch.nn.Module, path: str, new: Any) -> None:
@@ -105,8 +99,9 @@ def dequantize_experts(model: PreTrainedModel, *, dtype: torch.dtype | None = No
         if hasattr(new, "adapter") or hasattr(model, "peft_config"):
             for name in TENSOR_NAMES & dict(new.named_parameters()).keys():
                 new.get_parameter(name).requires_grad_(False)
-    if type(getattr(model, "hf_quantizer", None)).__module__.startswith(__package__):
-        model.hf_quantizer.remove_quantization_config(model)  # type: ignore[attr-defined]
+    quantizer: Any = getattr(model, "hf_quantizer", None)
+    if type(quantizer).__module__.startswith(__package__):
+        quantizer.remove_quantization_config(model)
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("quantization_config", None)

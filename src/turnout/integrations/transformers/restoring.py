@@ -79,7 +79,7 @@ def _rename(model: PreTrainedModel, state: State) -> None:
         elif pattern is not None and target not in state:
             if target not in pending:
                 pending[target] = copy.deepcopy(by_pattern[pattern]), []
-            pending[target][0].add_tensor(target, key, pattern, state[key])
+            pending[target][0].add_tensor(target, key, pattern, state[key])  # type: ignore[arg-type]
             pending[target][1].append(key)
     for target, (converter, keys) in pending.items():
         with suppress(RuntimeError, ValueError, AttributeError):
