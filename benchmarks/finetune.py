@@ -9,36 +9,24 @@ import math
 import statistics
 import sys
 import time
-from contextlib import nullcontext
-from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
 
+import peft
 import torch
-from harness import compiling
+import transformers
+from model import SIZES
 
-from turnout import Experts, Lora, Routing, Weight, quantize, training
-from turnout.backends.common.launch import Launch, record
-from turnout.convert.prepare import pack
-from turnout.device import Gpu
-from turnout.dispatch.calls import LayerCall
-from turnout.dispatch.selection import has_hopper
+import turnout
+from turnout.integrations.transformers import quantize_experts, register
 
 STOCK = "stock PEFT"
 SIDES = {STOCK: None, "Turnout, bf16": None, "Turnout, MXFP4": "mxfp4", "Turnout, INT4": "int4"}
 TINY = {"vocab_size": 64, "hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 8, "num_hidden_layers": 2}
-EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 128, 2048, 768, 8
 TOKENS, RANK, ROUNDS, REPEATS, GIB = 4096, 16, 5, 2, 2**30
 
 
 class Tuning:
     def __init__(self, side: str, changes: dict[str, int], device: str) -> None:
-        import peft  # here, so that the processes that compile start sooner
-        import transformers
-        from model import SIZES
-
-        from turnout.integrations.transformers import quantize_experts, register
-
         register()
         torch.manual_seed(0)
         options = {} if side == STOCK else {"experts_implementation": "turnout"}
@@ -86,32 +74,6 @@ class Tuning:
         return held + torch.cuda.max_memory_allocated() - before
 
 
-def calls() -> list[LayerCall]:
-    """What the model asks of Turnout, on meta tensors."""
-
-    def weight(format: str | None, outputs: int, inputs: int) -> Weight:
-        data = torch.empty(EXPERTS, outputs, inputs, dtype=torch.bfloat16)
-        lora = Lora(torch.empty(EXPERTS, RANK, inputs), torch.empty(EXPERTS, outputs, RANK))
-        return replace(quantize(data, format) if format else Weight(data), lora=lora)
-
-    found = []
-    with torch.device("meta"):
-        x = torch.empty(TOKENS, HIDDEN, dtype=torch.bfloat16)
-        routing = Routing(torch.empty(TOKENS, TOP_K, dtype=torch.int64), x.new_empty(TOKENS, TOP_K))
-        for format in dict.fromkeys(SIDES.values()):
-            experts = Experts(weight(format, 2 * INTERMEDIATE, HIDDEN), weight(format, HIDDEN, INTERMEDIATE))
-            found.append(LayerCall(x, None, routing, experts, None, None, x.dtype, "fast", False, None, None, None))
-    return found
-
-
-def step_launches(call: Any, gpu: Gpu) -> list[Launch]:
-    call, kept = call._replace(experts=pack(call.experts) if has_hopper(gpu) else call.experts), []
-    factors = [each for weight in (call.experts.gate_up, call.experts.down) for each in (weight.lora.a, weight.lora.b)]
-    with record() as found, torch.no_grad():
-        training.gradients(call, [call.x, call.routing.weights, *factors], training.layer(call, gpu, kept), kept, gpu)
-    return found
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a small model on the CPU, which only tries this script")
@@ -120,12 +82,12 @@ def main() -> None:
         sys.exit("This needs an NVIDIA GPU")
     changes, tokens, device = (TINY, 32, "cpu") if is_tiny else ({}, TOKENS, "cuda")
 
-    with nullcontext() if is_tiny else compiling(calls, step_launches):
-        sides = {side: Tuning(side, changes, device) for side in SIDES}
-        ids = torch.randint(sides[STOCK].model.config.vocab_size, (1, tokens), device=device)
-        sides[STOCK].step(ids)
-    for side in list(sides)[1:]:
-        sides[side].step(ids)
+    sides = {side: Tuning(side, changes, device) for side in SIDES}
+    ids = torch.randint(sides[STOCK].model.config.vocab_size, (1, tokens), device=device)
+    for side, each in sides.items():
+        if side != STOCK:
+            turnout.warmup(each.model, max_tokens=tokens)
+        each.step(ids)
     rounds = [{side: each.milliseconds(ids) for side, each in sides.items()} for _ in range(ROUNDS)]
     times = {side: statistics.median(each[side] for each in rounds) for side in sides}
     peaks = {side: each.peak_bytes(ids) for side, each in sides.items()}

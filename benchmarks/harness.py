@@ -23,7 +23,6 @@ DEVICE = torch.device("cuda", 0)
 CHECKED_ROWS = 256
 ROUNDS = 7
 _MOST_WORKERS = 16  # each holds a CUDA context
-LaunchesOf = Callable[[Any, Gpu], list[Launch]]
 
 
 class Graph(NamedTuple):
@@ -62,35 +61,33 @@ def sample(tokens: int, seed: int = 0) -> torch.Tensor:
     return torch.randperm(tokens, generator=torch.Generator().manual_seed(seed))[:CHECKED_ROWS].to(DEVICE)
 
 
-def _inference(call: Call, gpu: Gpu) -> list[Launch]:
-    return variants.launches(call, gpu, token_count(call))
-
-
 @contextmanager
-def compiling(calls: Callable[[], list[Call]], launches_of: LaunchesOf = _inference) -> Iterator[None]:
+def compiling(calls: Callable[[], list[Call]]) -> Iterator[None]:
     """While the body runs, other processes fill Triton's cache with the kernels of these calls on meta tensors."""
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(_compile, calls, launches_of, index) for index in range(workers)]  # before we count
-        count = len(_launches(calls, launches_of))
-        jobs += [pool.submit(_compile, calls, launches_of, index) for index in range(workers, count)]
+        jobs = [pool.submit(_compile, calls, index) for index in range(workers)]  # before we count
+        count = len(_launches(calls))
+        jobs += [pool.submit(_compile, calls, index) for index in range(workers, count)]
         print(f"Compiling {count} kernels", flush=True)
         yield
     for error in filter(None, (job.exception() for job in jobs)):
         print(f"A kernel did not compile ahead of time: {error!r:.300}", flush=True)
 
 
-def _compile(calls: Callable[[], list[Call]], launches_of: LaunchesOf, index: int) -> None:
-    if index < len(launches := _launches(calls, launches_of)):
-        launches[index].load()  # the launcher goes into the cache too
+def _compile(calls: Callable[[], list[Call]], index: int) -> None:
+    if index < len(launches := _launches(calls)):
+        launches[index].load(_gpu().capability)  # the launcher goes into the cache too
 
 
 @cache
-def _launches(calls: Callable[[], list[Call]], launches_of: LaunchesOf) -> list[Launch]:
+def _launches(calls: Callable[[], list[Call]]) -> list[Launch]:
+    found = [launch for call in calls() for launch in variants.launches(call, _gpu(), token_count(call))]
+    distinct = {launch.variant(_gpu().capability): launch for launch in found}
+    return sorted(distinct.values(), key=lambda launch: -launch.effort)
+
+
+def _gpu() -> Gpu:
     gpu = gpu_of(DEVICE)
     assert gpu is not None
-    found = [launch for call in calls() for launch in launches_of(call, gpu)]
-    for launch in found:
-        _ = launch.kernel.cache_key  # it depends on which kernels were hashed before, so all processes keep one order
-    distinct = {variants.signature(launch, gpu): launch for launch in found}
-    return sorted(distinct.values(), key=lambda launch: "gemm" not in launch.name)  # the slow ones first
+    return gpu

@@ -7,6 +7,7 @@ import torch
 
 from support.hardware import HAS_GPU, HOPPER
 
+os.environ.setdefault("TURNOUT_BACKGROUND", "0")  # most layers here meet only a few token counts
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     from support import interpreter  # noqa: F401

@@ -1,20 +1,32 @@
 """The public operations. Each checks its arguments, then runs them directly or, for a tracer or autograd, as an op."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from . import ops, tracing, training
+from .backends.common.replay import find_script, replay
 from .device import Gpu, gpu_of
-from .dispatch import autocast, checks, execute
-from .dispatch.calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_dtype, without_idle_shared
+from .dispatch import autocast, background, checks, execute
+from .dispatch.calls import (
+    Call,
+    LayerCall,
+    MatmulCall,
+    PlanCall,
+    RouteCall,
+    built,
+    inputs,
+    result_dtype,
+    without_idle_shared,
+)
 from .formats import strips
 from .routing import Gating, Router, Routing
 from .schedule import Plan
-from .weights import Experts, Placement, Weight, as_weight, has_lora, in_stored_order
-
-Result = TypeVar("Result")
+from .weights import Experts, Placement, Weight, as_weight, in_stored_order
 
 
 def moe(
@@ -98,10 +110,7 @@ def route(
         expert_scale: [E], multiplies the final weights.
         backend: as in `apply_experts`.
     """
-    call = RouteCall(Gating(logits, router, choice_bias, expert_ids, expert_scale), backend)
-    tracing.refuse_jit_trace()
-    checks.check_route(call)
-    return _run(call, logits, execute.route, ops.route)
+    return _run(_ROUTE, RouteCall(Gating(logits, router, choice_bias, expert_ids, expert_scale), backend))
 
 
 def plan(
@@ -111,10 +120,7 @@ def plan(
 
     `num_experts` counts the experts held here, and `placement` says which they are.
     """
-    call = PlanCall(expert_ids, num_experts, placement, backend)
-    tracing.refuse_jit_trace()
-    checks.check_plan(call)
-    return _run(call, expert_ids, execute.plan, ops.plan)
+    return _run(_PLAN, PlanCall(expert_ids, num_experts, placement, backend))
 
 
 def grouped_mm(
@@ -147,53 +153,87 @@ def grouped_mm(
     tracing.refuse_jit_trace()
     options = out, out_dtype, precision, status, backend
     call = MatmulCall(x, x_scale, as_weight("weight", weight), routes, ends, route_weights, *options)
-    if autocast.is_on():
-        call = autocast.matmul(call)
-    checks.check_matmul(call)
-    return run_matmul(call)
+    return run_matmul(autocast.matmul(call) if autocast.is_on() else call)
 
 
 def run_matmul(call: MatmulCall) -> torch.Tensor:
     if strips.is_deinterleaved(call.weight.data):
+        checks.check_matmul(call)
         stored = call._replace(weight=in_stored_order(call.weight), out=None, out_dtype=result_dtype(call))
         result = strips.interleave(run_matmul(stored))
         return result if call.out is None else call.out.copy_(result)
-    directly = execute.grouped_mm if call.weight.lora is None else training.grouped_mm
-    return _run(call, call.x, directly, ops.grouped_mm, call.out, call.status)
+    return _run(_MATMUL, call)
 
 
 def run_layer(call: LayerCall) -> torch.Tensor:
+    return _run(_LAYER, autocast.layer(built(call)) if autocast.is_on() else call)
+
+
+@dataclass(frozen=True, eq=False)
+class _Operation:
+    check: Callable[[Any], None]
+    directly: Callable[[Any, Gpu | None], Any]
+    as_op: Callable[[Any], Any]
+
+    def __call__(self, call: Any, gpu: Gpu) -> Any:
+        """What is made into a script. Its guards then say which other calls would pass the checks."""
+        self.check(call := built(call))
+        return self.directly(without_idle_shared(call), gpu)
+
+
+_LAYER = _Operation(checks.check_layer, training.layer, ops.layer)
+_MATMUL = _Operation(checks.check_matmul, training.grouped_mm, ops.grouped_mm)
+_ROUTE = _Operation(checks.check_route, execute.route, ops.route)
+_PLAN = _Operation(checks.check_plan, execute.plan, ops.plan)
+_collected: ContextVar[list[Call] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collect_calls() -> Iterator[list[Call]]:
+    """Inside, calls are checked and listed, and give zeros."""
+    calls: list[Call] = []
+    token = _collected.set(calls)
+    try:
+        yield calls
+    finally:
+        _collected.reset(token)
+
+
+def _run(operation: _Operation, given: Any) -> Any:
     tracing.refuse_jit_trace()
-    if autocast.is_on():
-        call = autocast.layer(call)
-    checks.check_layer(call)
-    call = without_idle_shared(call)
-    directly = training.layer if has_lora(call.experts) else execute.layer
-    return _run(call, call.x, directly, ops.layer, call.out, call.status)
-
-
-def _run(
-    call: Any,
-    first: torch.Tensor,
-    directly: Callable[[Any, Gpu | None], Result],
-    as_op: Callable[[Any], Result],
-    out: torch.Tensor | None = None,
-    status: torch.Tensor | None = None,
-) -> Result:
-    tensors = inputs(call) + [written for written in (out, status) if written is not None]
+    is_eager = not torch.compiler.is_compiling()
+    collected = _collected.get() if is_eager else None
+    if is_eager and collected is None and (script := find_script(operation, given)):
+        _claim_outputs(given)
+        return script()
+    operation.check(call := built(given))
+    if collected is not None:
+        collected.append(without_idle_shared(call))
+        return ops.zeros_for(call)
+    tensors = inputs(call) + _outputs(call)
     is_traced = tracing.needs_op(tensors)
     if is_traced and tracing.has_dual_level():
         checks.check_no_tangents(call)
-    if (out is not None or status is not None) and (not is_traced or tracing.have_addresses(tensors)):
-        checks.check_overlap(call)
     if is_traced or (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])):
-        return as_op(call)
+        if _outputs(call) and tracing.have_addresses(tensors):
+            checks.check_overlap(call)
+        return operation.as_op(without_idle_shared(call))
     # Going through the dispatcher would cost more host time than the launches do.
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    device = first.device
-    gpu = gpu_of(device)
-    if gpu is None or device.index == torch.cuda.current_device():
-        return directly(call, gpu)
-    with torch.cuda.device(device):
-        return directly(call, gpu)
+    _claim_outputs(call)
+    gpu = gpu_of(tensors[0].device)
+    with torch.cuda.device_of(tensors[0]), background.ahead_of(without_idle_shared(call), gpu):
+        if gpu is not None and execute.is_one_script(call):
+            return replay(operation, given, gpu)
+        return operation.directly(without_idle_shared(call), gpu)
+
+
+def _outputs(call: Call) -> list[torch.Tensor]:
+    written = (call.out, call.status) if isinstance(call, LayerCall | MatmulCall) else ()
+    return [tensor for tensor in written if tensor is not None]
+
+
+def _claim_outputs(call: Any) -> None:
+    if written := _outputs(call):
+        checks.check_overlap(built(call))
+        if written[0] is call.out:
+            torch.autograd.graph.increment_version(call.out)

@@ -14,8 +14,18 @@ import torch
 from . import training
 from .activations import Activation
 from .device import gpu_of
-from .dispatch import execute
-from .dispatch.calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer, result_dtype
+from .dispatch import background, execute
+from .dispatch.calls import (
+    Call,
+    LayerCall,
+    MatmulCall,
+    PlanCall,
+    RouteCall,
+    inputs,
+    result_buffer,
+    result_dtype,
+    result_shape,
+)
 from .errors import plain
 from .routing import Gating, Router, Routing
 from .schedule import Plan
@@ -36,9 +46,7 @@ _CONSTANTS = {str(value): value for value in (None, False, True, torch.bfloat16,
 def layer(call: LayerCall) -> torch.Tensor:
     if not _is_trained(call):
         return _with_outputs(_layer_op, call)
-    if isinstance(call.routing, Gating):
-        call = call._replace(routing=_with_choice_made(call.routing, call.backend))
-    call = call._replace(experts=experts_in_stored_order(call.experts))
+    call = for_training(call, _choose)
     return _with_outputs(_keeping_op if training.keeps(call) else _layer_op, call)
 
 
@@ -47,28 +55,51 @@ def grouped_mm(call: MatmulCall) -> torch.Tensor:
 
 
 def route(call: RouteCall) -> Routing:
-    if _is_trained(call):
-        call = call._replace(gating=_with_choice_made(call.gating, call.backend))
-    return Routing(*_apply(_route_op, call))
+    return Routing(*_apply(_route_op, for_training(call, _choose) if _is_trained(call) else call))
 
 
 def plan(call: PlanCall) -> Plan:
     return Plan(*_apply(_plan_op, call))
 
 
-def _is_trained(call: LayerCall | RouteCall) -> bool:
+def zeros_for(call: Call) -> Any:
+    """In place of the call's result. They need a gradient if that would."""
+    if isinstance(call, PlanCall):
+        return Plan(*(each.zero_() for each in _fake_plan(call)))
+    if isinstance(call, RouteCall):
+        ids, weights = (each.zero_() for each in _fake_routing(call))
+        return Routing(ids, weights.requires_grad_(_is_trained(call)).clone())
+    zeros = call.x.new_zeros(result_shape(call), dtype=result_dtype(call), requires_grad=_is_trained(call))
+    return zeros.clone() if call.out is None else call.out.copy_(zeros)
+
+
+def _is_trained(call: Call) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs(call)])
 
 
-def _with_choice_made(gating: Gating, backend: str | None) -> Gating:
+def for_training(call: Any, choose: Callable[[RouteCall], torch.Tensor]) -> Any:
+    """The call as autograd is to keep it. `choose` gives the ids of a routing."""
+    if isinstance(call, RouteCall):
+        return call._replace(gating=_with_choice_made(call.gating, call.backend, choose))
+    if not isinstance(call, LayerCall):
+        return call
+    if isinstance(call.routing, Gating):
+        call = call._replace(routing=_with_choice_made(call.routing, call.backend, choose))
+    return call._replace(experts=experts_in_stored_order(call.experts))
+
+
+def _with_choice_made(gating: Gating, backend: str | None, choose: Callable[[RouteCall], torch.Tensor]) -> Gating:
     """Load balancing may change the bias before the backward pass, so that is given the choice and not the bias."""
     if gating.choice_bias is None:
         return gating
     ids = gating.expert_ids
     if ids is None:
-        choice = Gating(gating.logits.detach(), gating.router, gating.choice_bias.detach())
-        ids = _apply(_route_op, RouteCall(choice, backend))[0]
+        ids = choose(RouteCall(Gating(gating.logits.detach(), gating.router, gating.choice_bias.detach()), backend))
     return gating._replace(choice_bias=None, expert_ids=ids)
+
+
+def _choose(call: RouteCall) -> torch.Tensor:
+    return _apply(_route_op, call)[0]
 
 
 def _with_outputs(op: Any, call: Any) -> torch.Tensor:
@@ -151,7 +182,7 @@ def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[A
     def on_leaves(
         tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str
     ) -> list[torch.Tensor]:
-        return _run_on(tensors[0], run, _unflatten(tensors, ints, floats, nesting))
+        return _run_on(tensors[0], run, _unflatten(tensors, ints, floats, nesting), run is _run_and_keep)
 
     op = torch.library.custom_op(f"{_NAMESPACE}::{name}", on_leaves, mutates_args=())
     op.register_fake(lambda *leaves: fake(_unflatten(*leaves)))
@@ -159,9 +190,10 @@ def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[A
     return _Op(op, run)
 
 
-def _run_on(first: torch.Tensor, run: Callable[..., list[torch.Tensor]], call: Any) -> list[torch.Tensor]:
-    with torch.cuda.device_of(first):
-        return run(call, gpu_of(first.device))
+def _run_on(first: torch.Tensor, run: Callable[..., list[torch.Tensor]], call: Any, trains: bool) -> list[torch.Tensor]:
+    gpu = gpu_of(first.device)
+    with torch.cuda.device_of(first), background.ahead_of(call, gpu, () if trains else None):
+        return run(call, gpu)
 
 
 def _run_with_status(run: Callable[..., torch.Tensor]) -> Callable[..., list[torch.Tensor]]:
@@ -214,8 +246,9 @@ def _gradients(
     """The gradients of the `wanted` tensors of any call, each laid out as `empty_like` would."""
     tensors = [tensor.detach() for tensor in tensors]  # one that was given twice becomes two, with a gradient each
     call, leaves = _unflatten(tensors, ints, floats, nesting), [tensors[index] for index in wanted]
-    with torch.cuda.device_of(upstream), torch.autocast(upstream.device.type, enabled=False):
-        return training.gradients(call, leaves, upstream, kept, gpu_of(upstream.device))
+    gpu, without_autocast = gpu_of(upstream.device), torch.autocast(upstream.device.type, enabled=False)
+    with torch.cuda.device_of(upstream), without_autocast, background.ahead_of(call, gpu, leaves):
+        return training.gradients(call, leaves, upstream, kept, gpu)
 
 
 _gradients_op = torch.library.custom_op(f"{_NAMESPACE}::gradients", _gradients, mutates_args=())
@@ -251,7 +284,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: Any, call: Any, scalars: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        output = _run_on(tensors[0], run, call)
+        output = _run_on(tensors[0], run, call, any(ctx.needs_input_grad))
         _save(ctx, (tensors, *scalars), output)
         return tuple(output)
 

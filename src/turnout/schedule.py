@@ -27,3 +27,9 @@ def most_tiles(rows: int, experts: int, tile_rows: int) -> int:
     """The most that sorted rows can take, which is when all experts but one have a single row."""
     busy = min(experts, rows)
     return busy + (rows - busy) // tile_rows
+
+
+def padded_rows(rows: int, experts: int, tile_rows: int, whole_tiles: bool) -> int:
+    """The most that sorted rows can take when each expert's are padded to whole tiles; itself rounded up, if asked."""
+    size = rows + min(rows, experts) * (tile_rows - 1)
+    return size + -size % tile_rows if whole_tiles else size

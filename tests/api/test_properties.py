@@ -16,7 +16,7 @@ from support.cases import CASES, FORMATS, FP32, Problem, has_packed_form, plain
 from support.compiler import GPUS
 from support.hardware import HAS_GPU, HAS_HOPPER, HOPPER
 from support.properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards, widened
-from turnout import Router, Routing
+from turnout import Router, Routing, functional
 from turnout.backends import torch as torch_backend
 from turnout.convert.prepare import pack, unprepare
 from turnout.dispatch import execute
@@ -123,12 +123,14 @@ def test_a_planted_fault_is_caught(backend, fault, shard, device, monkeypatch):
     def run():
         for_all(draws(shard, 40, 1), 3, str(shard), lambda draw: Trial(shard, draw, device).check([backend]))
 
-    def start_with_fault(run, layer, wanted):
-        fault(lambda changed: start(run, changed, wanted), layer)
+    def start_with_fault(run, layer, *more):
+        fault(lambda changed: start(run, changed, *more), layer)
 
     run()
     start = execute._start
     monkeypatch.setattr(execute, "_start", start_with_fault)
+    monkeypatch.setattr(execute, "is_one_script", lambda call: False)  # a script of the whole call would hide the fault
+    monkeypatch.setattr(functional, "find_script", lambda *_: None)
     with pytest.raises(AssertionError, match=f"{backend}: a row is off"):
         run()
 

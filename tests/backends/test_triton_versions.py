@@ -4,14 +4,12 @@ import sys
 import warnings
 
 import pytest
-import torch
 import triton
 
 from support.cases import Case, Problem
 from support.compiler import GPUS
 from turnout import functional
-from turnout.backends.common import pdl
-from turnout.backends.common.replay import _write
+from turnout.backends.common import replay
 from turnout.dispatch import selection
 
 HOPPER = "turnout.backends.gluon"
@@ -21,18 +19,16 @@ HOPPER = "turnout.backends.gluon"
 def fresh_hopper(monkeypatch, device):
     """A process on Hopper that has not imported that backend yet. Without a GPU, the interpreter plays the part."""
     if device.type == "cpu":
-        monkeypatch.setattr(functional, "gpu_of", lambda _: GPUS[90])
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: device.index)
-        for name in ("gdc_wait", "gdc_launch_dependents"):
-            monkeypatch.setattr(pdl, name, lambda: None)
+        monkeypatch.setattr(functional, "gpu_of", lambda _: GPUS[90]._replace(pdl=False))
     elif functional.gpu_of(device).capability != 90:
         pytest.skip("needs SM90, or no GPU")
 
     def forget():
-        for cached in (selection.backend, selection._hopper_import_error, _write):
+        for cached in (selection.backend, selection._hopper_import_error):
             cached.cache_clear()
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(HOPPER)}
 
+    monkeypatch.setattr(replay, "_LIBRARY", replay._Library())
     loaded = forget()
     yield
     forget()

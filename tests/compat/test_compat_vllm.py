@@ -13,7 +13,9 @@ def where(request, device, monkeypatch):
     if request.param == "plain":
         return torch.device("cpu")
     if device.type == "cpu":
-        monkeypatch.setattr(vllm, "_align_plainly", lambda *args: kernels.align(*args, None))
+        monkeypatch.setattr(
+            vllm, "_align_plainly", lambda *args: kernels.align(*args[:3], args[3] % args[1] == 0, *args[4:], None)
+        )
     return device
 
 

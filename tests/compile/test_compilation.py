@@ -14,7 +14,7 @@ from support.compiler import GPUS, control_flow, loops_around
 
 HOPPER_SHARDS = 4
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="slow, and no different with a GPU")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="it is no different with a GPU")]
 
 
 def run(script, *args):

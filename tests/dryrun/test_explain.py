@@ -4,7 +4,8 @@ import torch
 import turnout
 from support.cases import CASES, Case, Problem, plain
 from support.compiler import GPUS
-from support.gradients import adapted
+from support.gradients import Training, adapted
+from turnout.backends.common.launch import record
 from turnout.dryrun.explain import explain_for
 from turnout.dryrun.meta import describe
 
@@ -66,3 +67,24 @@ def test_autocast_applies_as_it_does_to_the_call():
     problem = Problem(Case("bf16"), CPU)
     with torch.autocast("cpu", torch.bfloat16):
         assert turnout.explain(problem.x.float(), *problem.args[1:]).backend == "torch"
+
+
+def test_it_lists_the_kernels_of_training_if_a_gradient_is_needed(kernel_backend, device):
+    problem = Training(plain("dense", kernel_backend), device, kernel_backend)
+    leaves = list(problem.leaves.values())
+    report = turnout.explain(*problem.args, backend=kernel_backend)
+    with record() as forward:
+        out = problem.run()
+    with record() as backward, torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.grad(out, leaves, out)
+    assert report.training_kernels == tuple(launch.name for launch in forward) != report.kernels
+    assert report.backward_kernels == tuple(launch.name for launch in backward) != ()
+    assert report.kept_bytes == 21 * 2 * 256 * 2 and ", ".join(report.backward_kernels) in str(report)
+    with torch.no_grad():
+        assert turnout.explain(*problem.args, backend=kernel_backend).backward_kernels == ()
+
+
+def test_codes_that_ask_for_a_gradient_are_no_obstacle(device):
+    problem = Problem(plain("fp8_block", "triton"), device)
+    problem.experts.down.scale.requires_grad_()
+    assert turnout.explain(*problem.args, backend="triton").backward_kernels == ()

@@ -1,17 +1,24 @@
-from types import SimpleNamespace
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 import triton
 
 import turnout
-from support.cases import FORMATS, Case, Problem, plain
+from support.cases import CASES, FORMATS, Case, Problem, plain
 from support.compiler import GPUS
 from support.gradients import adapted
-from turnout.backends.common.launch import record
+from support.pretend import empty_batch, pretend_gpu
+from support.tiny_models import build
+from turnout.backends.common import compiling
+from turnout.backends.common.launch import Launch, record
 from turnout.device import gpu_of
 from turnout.dispatch.calls import inputs
 from turnout.dryrun import meta, variants
+from turnout.integrations.transformers import quantize_experts, register
 
 CPU = torch.device("cpu")
 
@@ -80,17 +87,87 @@ def test_a_rehearsal_of_lora_launches_what_the_call_does(operation, device):
     assert [(each.name, each.programs) for each in rehearsed] == [(each.name, each.programs) for each in real] != []
 
 
-def test_the_search_finds_every_variant_in_few_probes(monkeypatch):
-    thresholds, probes = (2, 17, 100, 101, 103, 1000, 5000, 5001, 16384), []
+@pytest.mark.parametrize(
+    ("name", "experts", "top_k", "capability"),
+    [
+        ("bf16", 128, 8, 90),
+        ("bf16", 40, 24, 90),
+        ("bf16-llama4", 16, 1, 90),
+        ("fp8-flashinfer", 8, 4, 90),
+        ("mxfp4-fp8-gpt_oss-prepared", 3, 2, 90),
+        ("mxfp4", 33, 6, 86),
+        ("fp8-flashinfer", 8, 4, 89),
+    ],
+)
+def test_the_counts_that_are_tried_find_every_variant_that_any_count_needs(
+    name, experts, top_k, capability, unpoisoned
+):
+    case = next(case for case in CASES if str(case) == name)
+    case = replace(case, sizes=(experts, *case.sizes[1:]), router=replace(case.router, top_k=top_k))
+    problem, gpu = Problem(case, CPU), GPUS[capability]
+    with pretend_gpu(gpu) as (_, started):
+        found = variants.distinct_launches(meta.describe(turnout.moe, *problem.args, **problem.options), gpu, 3000)
+        for tokens in (*range(1, 700), *range(700, 3001, 23)):
+            args, options = empty_batch(problem, tokens)
+            turnout.moe(*args, **options)
+    assert set(found) == {variant for variant, *_ in started}
 
-    def launches(call, gpu, tokens):
-        probes.append(tokens)
-        return [SimpleNamespace(tile=sum(tokens >= threshold for threshold in thresholds))]
 
-    monkeypatch.setattr(variants, "launches", launches)
-    monkeypatch.setattr(variants, "signature", lambda launch, gpu: launch.tile)
-    assert sorted(launch.tile for launch in variants.distinct_launches(None, GPUS[90], 16384)) == list(range(10))
-    assert len(probes) < 300 and max(probes) == 16384
+def tiny_model(kind):
+    if kind == "module":
+        layer = turnout.nn.MoE(128, 128, 8, turnout.Router(2, score="sigmoid"), choice_bias=True, shared_size=64)
+        return torch.nn.Sequential(
+            layer.bfloat16()
+        ), lambda tokens: torch.zeros(tokens, 128).bfloat16().requires_grad_()
+    register()
+    model = build("qwen3_moe").bfloat16()
+    model.set_experts_implementation("turnout")
+    if kind == "lora":
+        quantize_experts(model, "mxfp4")
+        turnout.nn.add_lora(model, 4)
+    return model, lambda tokens: torch.zeros(1, tokens, dtype=torch.int64)
+
+
+@pytest.mark.parametrize("kind", ["module", "dense", "lora"])
+def test_a_model_needs_no_kernel_that_warmup_left_out(kind, unpoisoned, monkeypatch):
+    (model, batch), loaded = tiny_model(kind), set()
+    model.train()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    monkeypatch.setenv("TURNOUT_BACKGROUND", "0")
+    monkeypatch.setattr(compiling, "is_cached", lambda variant: False)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(sys.modules["turnout.dryrun.warmup"], "gpu_of", lambda _: GPUS[90])
+    with pretend_gpu() as (_, started):
+        with patch.object(Launch, "load", lambda launch, capability: loaded.add(launch.variant(capability))):
+            assert turnout.warmup(model, max_tokens=1100, training=False, progress=False) == len(loaded)
+            for_inference = len(loaded)
+            assert turnout.warmup(model, max_tokens=1100, progress=False) == len(loaded) > for_inference
+        assert not started and all(each.training for each in model.modules())
+        assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+        for tokens in (1, 2, 3, 6, 20, 70, 150, 400, 1100):
+            with torch.no_grad():
+                model(batch(tokens))
+            out = model(batch(tokens))
+            getattr(out, "logits", out).sum().backward()
+    assert started and {variant for variant, *_ in started} <= loaded
+
+
+def test_a_module_needs_an_example_that_reaches_turnout():
+    with pytest.raises(ValueError, match="args: expected an example call of Linear"):
+        turnout.warmup(torch.nn.Linear(2, 2), max_tokens=8)
+    with pytest.raises(ValueError, match="args: expected an example with at least one token for Turnout"):
+        turnout.warmup(torch.nn.Linear(2, 2), torch.zeros(1, 2), max_tokens=8)
+    assert turnout.warmup(turnout.nn.MoE(16, 16, 4, turnout.Router(2)), max_tokens=8) == 0
+
+
+@pytest.mark.gpu
+def test_nothing_compiles_after_warming_up_a_module_for_training(device, compilations):
+    layer = turnout.nn.MoE(256, 128, 6, turnout.Router(2), device=device, dtype=torch.bfloat16)
+    assert turnout.warmup(layer, max_tokens=1500) > 0
+    compilations.clear()
+    for tokens in (*range(1, 80), *range(80, 1500, 41)):
+        layer(torch.randn(tokens, 256, device=device).bfloat16().requires_grad_()).sum().backward()
+    assert compilations == []
 
 
 def test_resizing_keeps_layouts():

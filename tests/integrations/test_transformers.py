@@ -5,8 +5,7 @@ import inspect
 import subprocess
 import sys
 import warnings
-from functools import partial
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import accelerate
 import pytest
@@ -23,11 +22,13 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import turnout
 from support.hooked_models import LAST_LAYER_ON_DISK, on_our_kernels, relative_error
+from support.pretend import pretend_gpu
 from support.tiny_models import HIDDEN, VOCABULARY, build, edit_json, round_experts, save_quantized
 from turnout import reference, testing
 from turnout.convert.prepare import pack
-from turnout.integrations.transformers import fast_path, quantize_experts, register
-from turnout.integrations.transformers.experts import read_gate
+from turnout.integrations.transformers import quantize_experts, register
+from turnout.integrations.transformers.experts import read_experts
+from turnout.unchecked import UncheckedExperts
 
 register()
 TOKENS = torch.randint(3, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -250,45 +251,47 @@ def test_a_changed_module_is_read_again():
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v4"])
-def test_the_shortcut_gives_the_usual_bits_and_follows_the_module(model_type, device):
-    module = experts_of(on_turnout(build(model_type)).to(device)).requires_grad_(False)
+@torch.no_grad()
+def test_an_eager_call_gives_the_bits_of_apply_experts_and_follows_the_module(model_type, device):
+    module = experts_of(on_turnout(build(model_type)).to(device))
     x, ids, weights = routed_input(torch.bfloat16, device)
     for tokens, is_transposed in ((9, False), (1, False), (1, True), (0, True)):
-        inputs = 4 * x[:tokens], ids[:tokens], weights[:tokens]
+        rows, routing = 4 * x[:tokens], (ids[:tokens], weights[:tokens])
         for name, matrix in list(module.named_parameters()):
             turned = matrix.mT if is_transposed != module.is_transposed else matrix
             setattr(module, name, torch.nn.Parameter(turned.flip(0).contiguous(), False))
         module.is_transposed = is_transposed
-        assert fast_path.run_directly(module, *inputs) is None  # gradients are on
-        with torch.no_grad():
-            matrices = module.gate_up_proj, module.down_proj
-            on_a_cpu = partial(fast_path.layer, read_gate(module), is_transposed, None, *inputs, *matrices)
-            actual = fast_path.run_directly(module, *inputs) if device.type == "cuda" else on_a_cpu()
-        assert torch.equal(actual, module(*inputs))
-    with torch.no_grad(), pytest.raises(TypeError, match=r"x: expected dtype torch\.bfloat16"):
+        expected = turnout.apply_experts(rows, turnout.Routing(*routing), read_experts(module))
+        assert torch.equal(module(rows, *routing), expected) and torch.equal(module(rows, *routing), expected)
+    with pytest.raises(TypeError, match=r"x: expected dtype torch\.bfloat16"):
         module(x.half(), ids, weights)
-    turnout.nn.add_lora(torch.nn.Sequential(module), 2)
-    with torch.no_grad():
-        assert fast_path.run_directly(module, x, ids, weights) is None
 
 
 @torch.no_grad()
-def test_the_shortcut_declines_what_pytorch_must_see(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(fast_path, "gpu_of", lambda device: "a GPU")
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
-        monkeypatch.setattr(fast_path, "backend", lambda name: SimpleNamespace(replay=lambda *args: "launched"))
-    module = experts_of(on_turnout(build("mixtral")).to(device))
-    x, ids, weights = routed_input(torch.bfloat16, device)
-    assert fast_path.run_directly(module, x, ids, weights) is not None
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"(?i)forward.mode"):
-        module(forward_ad.make_dual(x, torch.ones_like(x)), ids, weights)
-    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(module, (x, ids, weights))
-    with FlopCounterMode(display=False):
-        assert fast_path.run_directly(module, x, ids, weights) is None
-    negated = torch.complex(weights.float(), weights.float()).conj()
-    assert negated.imag.is_neg() and fast_path.run_directly(module, x, ids, negated.imag) is None
+def test_a_known_script_does_not_hide_a_call_from_pytorch():
+    module = experts_of(on_turnout(build("mixtral")))
+    x, ids, weights = routed_input(torch.bfloat16, "cpu")
+    spy = patch.object(UncheckedExperts, "build", autospec=True, side_effect=UncheckedExperts.build)
+    with pretend_gpu() as (_, started), spy as builds:
+        module(x, ids, weights), module(x, ids, weights.float())
+
+        def takes_the_script(*inputs):
+            builds.reset_mock()
+            module(*inputs)
+            return not builds.called
+
+        assert takes_the_script(x, ids, weights) and started
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"(?i)forward.mode"):
+            module(forward_ad.make_dual(x, torch.ones_like(x)), ids, weights)
+        with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
+            torch.jit.trace(module, (x, ids, weights))
+        with FlopCounterMode(display=False):
+            assert not takes_the_script(x, ids, weights)
+        with torch.enable_grad():
+            assert module(x, ids, weights).requires_grad
+        assert not takes_the_script(x, ids, torch._neg_view(weights.float()))
+        turnout.nn.add_lora(torch.nn.Sequential(module), 2)
+        assert not takes_the_script(x, ids, weights) and not takes_the_script(x, ids, weights)
 
 
 @pytest.mark.parametrize(("tracer", "limit"), [("real", 1.125), ("fake", 1.375), ("export", 1.625)])

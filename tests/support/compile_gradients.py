@@ -1,6 +1,6 @@
 """Compiles the kernels of training steps for one GPU, prints a line for each, and exits with 1 on a fault.
 
-python tests/compile_gradients.py CAPABILITY [TURN TURNS]
+python -m support.compile_gradients CAPABILITY [TURN TURNS]
 
 With TURNS, only one case in that many is compiled.
 """
@@ -11,8 +11,6 @@ from support.cases import CASES
 from support.compile_survey import META, enlarged
 from support.compiler import GPUS, faults
 from support.gradients import KERNEL_CASES, Training
-from turnout.backends.common.launch import record
-from turnout.dryrun.variants import signature
 
 KERNELS = (
     "dgrad_gemm",
@@ -26,9 +24,9 @@ ON_HOPPER = [("bf16", 0), ("fp8", 16), ("mxfp4-prepared", 16), ("mxfp4-input_maj
 
 
 def step_launches(case, rank, gpu, tokens):
-    with record() as found:
-        Training(case, META, tokens=tokens, rank=rank).rehearse(gpu)
-    return {signature(launch, gpu): launch for launch in found if launch.name in KERNELS or is_for_training(launch)}
+    forward, backward, _ = Training(case, META, tokens=tokens, rank=rank).dry_step(gpu)
+    found = [launch for launch in forward + backward if launch.name in KERNELS or is_for_training(launch)]
+    return {launch.variant(gpu.capability): launch for launch in found}
 
 
 def is_for_training(launch):

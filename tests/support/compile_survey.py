@@ -1,6 +1,6 @@
 """Compiles the kernels that the test cases launch on one GPU, prints a line for each, and exits with 1 on a fault.
 
-    python tests/compile_survey.py CAPABILITY BACKEND [TURN TURNS]
+    python -m support.compile_survey CAPABILITY BACKEND [TURN TURNS]
 
 With TURNS, only one case in that many has all its variants compiled. The Triton backend then also gets one variant of
 every kernel, format and tile that those cases leave out.
@@ -75,7 +75,7 @@ def other_launches(gpu):
         for tokens in (1, MAX_TOKENS):
             tabulate(testing.random_rows(tokens, 128, device=META), Request(4, False, None, 128, tokens), gpu)
             ids = torch.empty(tokens, 8, dtype=torch.int32, device=META)
-            align(ids, 64, 256, ids.numel() + 256 * 63, None, None, gpu)
+            align(ids, 64, 256, False, None, None, gpu)
     return found
 
 
@@ -96,7 +96,9 @@ def family(launch):
 def select(gpu, backend, turn, turns):
     """The launches to compile, each with the name of a case that makes it."""
     calls = [*layer_calls(backend, gpu), *matmul_calls(backend)]
-    chosen = [(name, each) for name, call in calls[turn::turns] for each in distinct_launches(call, gpu, MAX_TOKENS)]
+    chosen = [
+        (name, each) for name, call in calls[turn::turns] for each in distinct_launches(call, gpu, MAX_TOKENS).values()
+    ]
     if backend == "hopper":
         return [(name, each) for name, each in chosen if each.name.startswith("hopper")]
     rest = [(name, each) for name, call in calls for power in range(15) for each in launches(call, gpu, 2**power)]

@@ -6,14 +6,13 @@ import subprocess
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import NamedTuple
 
 import networkx
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from turnout.device import Gpu
+from turnout.dryrun.worker import AbsentGpu
 
 GPUS = {
     gpu.capability: gpu
@@ -28,21 +27,8 @@ GPUS = {
 }
 
 
-class Driver(NamedTuple):
-    capability: int
-
-    def get_current_device(self):
-        return self.capability  # keys Triton's cache of kernels, so it must differ between targets
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-
 def compile_for(launch, gpu):
-    triton.runtime.driver.set_active(Driver(gpu.capability))
+    triton.runtime.driver.set_active(AbsentGpu(gpu.capability))
     return launch.compile()
 
 

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import torch
 
+import turnout
 from support.cases import Problem
-from turnout import Lora, reference, testing, training
+from turnout import Lora, reference, testing
 from turnout.convert.prepare import pack
-from turnout.dispatch.calls import LayerCall, inputs
-from turnout.routing import Gating
-from turnout.weights import experts_in_stored_order, projections
+from turnout.dispatch.calls import trained_inputs
+from turnout.dryrun.meta import describe
+from turnout.dryrun.variants import training_step
+from turnout.weights import projections
 
 LIMIT = 0.02
 # Cases and LoRA ranks with every activation, format, layout and place of the route's weight, kept and recomputed.
@@ -99,16 +101,10 @@ class Training(Problem):
         leaves = self.leaves
         return gradients(self.run(**options), leaves, upstream)
 
-    def rehearse(self, gpu):
-        """A step on meta tensors, for a GPU that need not be there."""
-        given, leaves, kept = self.tensors.get, set(self.leaves.values()), []
-        gating = Gating(self.logits, self.router, *map(given, Gating._fields[2:]))
-        options = None, None, self.case.options.get("precision", "fast"), False, None, None, None
-        experts = experts_in_stored_order(self.experts)
-        call = LayerCall(self.x, given("x_scale"), gating, experts, given("shared_scale"), *options)
-        wanted = [each for each in inputs(call) if each in leaves]
-        with torch.no_grad():
-            training.gradients(call, wanted, training.layer(call, gpu, kept), kept, gpu)
+    def dry_step(self, gpu):
+        """A step's launches, for a GPU that need not be there."""
+        leaves, call = self.leaves.values(), describe(turnout.moe, *self.args, **self.options)
+        return training_step(call, trained_inputs(call, leaves), gpu, len(self.x))
 
     def check_step(self, run=None):
         leaves = self.leaves

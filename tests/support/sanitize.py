@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python -m support.sanitize memcheck|racecheck [PROCESSES [PART OF A NAME ...]]
 
-Run the GPU tests first: they leave these kernels in Triton's cache. With racecheck, look at where the reports point.
+Run the GPU tests first: they leave these kernels in Triton's cache. With racecheck, look at where the reports point:
+set TRITON_DISABLE_LINE_INFO=0 for both runs.
 """
 
 import os
@@ -100,7 +101,11 @@ def main(tool, processes="8", *wanted):
     ours = [f"--kernel-name=kns={name}" for name in kernel_names()]
     options = ["--padding=256"] if tool == "memcheck" else ["--print-limit=0"]
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--show-backtrace=no", *options, *ours]
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "OMP_NUM_THREADS": "1",
+        "TURNOUT_BACKGROUND": "0",
+    }
     folder, running = Path(tempfile.mkdtemp(prefix=f"{tool}-")), {}
     for share in range(int(processes)):
         with (folder / f"{share}.log").open("w") as log:

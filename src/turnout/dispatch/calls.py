@@ -1,14 +1,16 @@
 """The arguments of each public operation as one value, which can be checked, run, traced or resized."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..formats.fp8_block import FP8
 from ..routing import Gating, Routing
 from ..schedule import Plan
-from ..weights import Experts, Placement, Weight
+from ..unchecked import UncheckedExperts
+from ..weights import Experts, Placement, Weight, projections
 
 
 class LayerCall(NamedTuple):
@@ -55,8 +57,16 @@ class PlanCall(NamedTuple):
 Call = LayerCall | MatmulCall | RouteCall | PlanCall
 
 
-def without_idle_shared(call: LayerCall) -> LayerCall:
+def built(call: Any) -> Any:
+    """With `Experts` in place of unchecked ones."""
+    experts = getattr(call, "experts", None)
+    return call._replace(experts=experts.build()) if isinstance(experts, UncheckedExperts) else call
+
+
+def without_idle_shared(call: Any) -> Any:
     """Every share of a layer holds the shared expert, and only one adds it."""
+    if not isinstance(call, LayerCall):
+        return call
     experts = call.experts
     if experts.shared is None or experts.placement is None or experts.placement.adds_shared:
         return call
@@ -87,7 +97,7 @@ def working_dtype(call: LayerCall | MatmulCall) -> torch.dtype:
 def result_buffer(call: LayerCall | MatmulCall) -> torch.Tensor:
     if call.out is not None:
         return call.out
-    return torch.empty(*result_shape(call), dtype=result_dtype(call), device=call.x.device)
+    return call.x.new_empty(result_shape(call), dtype=result_dtype(call))
 
 
 def inputs(call: Call) -> list[torch.Tensor]:
@@ -104,6 +114,20 @@ def inputs(call: Call) -> list[torch.Tensor]:
     else:
         found = [call.expert_ids, None if call.placement is None else call.placement.map]
     return [tensor for tensor in found if tensor is not None]
+
+
+def trained_inputs(call: Call, wanted: Collection[torch.Tensor]) -> tuple[bool, ...] | None:
+    """For each input, whether it is one of the `wanted` that have a gradient. None if none is."""
+    frozen: list[torch.Tensor | None] = []
+    if isinstance(call, LayerCall | MatmulCall):
+        frozen += call.x_scale, None if call.x_scale is None else call.x
+        sets = filter(None, (call.experts, call.experts.shared)) if isinstance(call, LayerCall) else ()
+        weights = [each for experts in sets for each in projections(experts)] or [call.weight]  # type: ignore[union-attr]
+        frozen += [part for weight in weights if weight.is_quantized for part in weight.parts.tensors().values()]
+    chosen = {*map(id, wanted)} - {*map(id, frozen)}
+    trained = tuple([id(tensor) in chosen and tensor.is_floating_point() for tensor in inputs(call)])
+    has_gradients = not isinstance(call, LayerCall) or call.experts.activation_table is None
+    return trained if any(trained) and has_gradients else None
 
 
 def _of_routing(routing: Routing | Gating) -> tuple[torch.Tensor | None, ...]:

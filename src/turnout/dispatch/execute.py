@@ -12,8 +12,8 @@ from ..device import Gpu
 from ..errors import bad_value
 from ..routing import Gating, Routing
 from ..schedule import Plan
-from ..weights import Experts
-from .calls import LayerCall, MatmulCall, PlanCall, RouteCall, result_buffer
+from ..weights import Experts, has_lora
+from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer
 from .selection import backend, choose, sorter
 
 # Chunks start at multiples of this, so that their tensors are aligned as the whole ones are and need the same kernels.
@@ -26,10 +26,10 @@ def layer(call: LayerCall, gpu: Gpu | None) -> torch.Tensor:
         return out
     whole = routed_layer(call, out, gpu)
     if call.max_scratch_bytes is None:
-        _forward(call, whole, call.shared_scale)
+        _start(_forward, whole, call.backend, call.shared_scale)
         return out
     for rows in chunks(call, whole):
-        _forward(call, slice_layer(whole, rows), _rows(call.shared_scale, rows))
+        _start(_forward, slice_layer(whole, rows), call.backend, _rows(call.shared_scale, rows))
     return out
 
 
@@ -68,16 +68,16 @@ def routed_layer(call: LayerCall, out: torch.Tensor, gpu: Gpu | None) -> Layer:
     return Layer(x, x_scale, routing, experts, out, gpu, call.precision, call.batch_invariant, call.status)
 
 
-def with_shared(routed: Layer, scale: torch.Tensor | None, device: torch.device) -> tuple[Layer, Layer]:
+def with_shared(routed: Layer, scale: torch.Tensor | None) -> tuple[Layer, Layer]:
     """The shared expert as a layer of its own, and `routed` with that layer's result as its addend.
 
     The ids and, without a `scale`, the weights of the first are still to be filled in.
     """
-    experts, tokens = routed.experts, routed.x.shape[0]
+    experts, x = routed.experts, routed.x
     assert experts.shared is not None
-    addend = torch.empty(routed.out.shape, dtype=addend_dtype(experts), device=device)
-    ids = torch.empty(tokens, 1, dtype=torch.int32, device=device)
-    weights = torch.empty(tokens, 1, dtype=torch.float32, device=device) if scale is None else scale[:, None]
+    addend = x.new_empty(x.shape, dtype=addend_dtype(experts))
+    ids = x.new_empty(x.shape[0], 1, dtype=torch.int32)
+    weights = x.new_empty(x.shape[0], 1, dtype=torch.float32) if scale is None else scale[:, None]
     shared = routed._replace(routing=Routing(ids, weights), experts=experts.shared, out=addend, status=None)
     return shared, routed._replace(addend=addend)
 
@@ -86,45 +86,54 @@ def addend_dtype(experts: Experts) -> torch.dtype:
     return torch.bfloat16 if experts.rounding == "deepseek_v4" else torch.float32
 
 
-def shared_backend(call: LayerCall) -> str | None:
+def shared_backend(wanted: str | None) -> str | None:
     """Asking for the Hopper backend binds the routed experts only, as the shared one may have a shape it declines."""
-    return None if call.backend == "hopper" else call.backend
+    return None if wanted == "hopper" else wanted
 
 
-def _forward(call: LayerCall, routed: Layer, shared_scale: torch.Tensor | None) -> None:
-    if routed.experts.shared is None:
-        _start(_choose_and_forward, routed, call.backend)
-        return
-    shared, routed = with_shared(routed, shared_scale, routed.x.device)
-    first, second = choose(shared, shared_backend(call)), choose(routed, call.backend)
-    assert isinstance(shared.routing, Routing)
-    shared.routing.expert_ids.zero_()
-    if shared_scale is None:
-        shared.routing.weights.fill_(1)
-    _start(_choose_and_forward, shared, first)
-    _start(_choose_and_forward, routed, second)
-
-
-def _choose_and_forward(work: Layer, wanted: str | None) -> None:
-    backend(choose(work, wanted)).forward(work)
+def _forward(routed: Layer, wanted: str | None, shared_scale: torch.Tensor | None) -> None:
+    name = choose(routed, wanted)
+    if routed.experts.shared is not None:
+        shared, routed = with_shared(routed, shared_scale)
+        first = choose(shared, shared_backend(wanted))
+        sorter(wanted, routed.gpu).fill_shared_routing(shared.routing, shared_scale is None)
+        backend(first).forward(shared)
+    backend(name).forward(routed)
 
 
 def _choose_and_multiply(work: Matmul, wanted: str | None) -> None:
     backend(choose(work, wanted)).grouped_mm(work)
 
 
-def _start(run: Callable[[Any, str | None], None], work: Layer | Matmul, wanted: str | None) -> None:
-    backend("torch" if work.gpu is None or wanted == "torch" else "triton").replay(run, work, wanted)
+def _start(run: Callable[..., None], work: Layer | Matmul, wanted: str | None, *more: Any) -> None:
+    backend("torch" if work.gpu is None or wanted == "torch" else "triton").replay(run, work, wanted, *more)
+
+
+def is_one_script(call: Call) -> bool:
+    """Whether all that the call does on a GPU is to allocate, view and launch."""
+    if call.backend == "torch" or 0 in inputs(call)[0].shape:
+        return False
+    if isinstance(call, LayerCall):
+        return call.max_scratch_bytes is None and not has_lora(call.experts)
+    if isinstance(call, MatmulCall):
+        vectors = [each for each in (call.ends, call.route_weights) if each is not None]
+        return call.weight.lora is None and all([each.is_contiguous() for each in vectors])
+    return True
 
 
 def scratch_bytes(call: LayerCall, routed: Layer) -> int:
     """The most that one pass over `routed`, its shared expert included, holds at a time."""
+    own = backend(choose(routed, call.backend)).scratch_bytes(routed)
     if routed.experts.shared is None:
-        return backend(choose(routed, call.backend)).scratch_bytes(routed)
-    shared, routed = with_shared(routed, None, torch.device("meta"))
-    passes = (shared, shared_backend(call)), (routed, call.backend)
-    kept = shared.out.nbytes + 8 * len(shared.out)  # the addend, and an id and a weight for each token
-    return kept + max(backend(choose(work, wanted)).scratch_bytes(work) for work, wanted in passes)
+        return own
+    shared = with_shared(routed._replace(x=_on_meta(routed.x)), None)[0]
+    kept = shared.out.nbytes + 8 * len(shared.out) + 3 * 256  # the addend, and an id and a weight for each token
+    shared = shared._replace(x=routed.x)
+    return own + kept + backend(choose(shared, shared_backend(call.backend))).scratch_bytes(shared)
+
+
+def _on_meta(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def chunks(call: LayerCall, whole: Layer) -> list[slice]:

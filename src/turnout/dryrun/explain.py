@@ -10,12 +10,13 @@ from .. import functional
 from ..backends import Layer, Matmul
 from ..device import Gpu, gpu_of
 from ..dispatch import execute
-from ..dispatch.calls import LayerCall, result_buffer, working_dtype
+from ..dispatch.calls import LayerCall, inputs, result_buffer, trained_inputs, working_dtype
 from ..dispatch.selection import BEST_FIRST, choose, refusal
 from ..routing import Routing, top_k_of
 from ..schedule import Plan
 from ..weights import has_lora
 from .meta import describe, resized
+from .variants import TrainingStep, launches, training_step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,9 @@ class Explanation:
         kernels: those launched for one chunk, in order. The PyTorch backend has none of its own.
         scratch_bytes: a bound on the temporary memory held at any one time; None with LoRA, where it is not known.
         chunks: into how many runs of tokens `max_scratch_bytes` cuts the batch.
+        training_kernels, backward_kernels: those of the two passes, if the call needs a gradient. All the fields
+            above describe it without one.
+        kept_bytes: what that forward pass keeps for the backward pass, besides the call's own tensors.
     """
 
     backend: str
@@ -37,6 +41,9 @@ class Explanation:
     kernels: tuple[str, ...]
     scratch_bytes: int | None
     chunks: int
+    training_kernels: tuple[str, ...] = ()
+    backward_kernels: tuple[str, ...] = ()
+    kept_bytes: int = 0
 
     def __str__(self) -> str:
         lines = [("backend", self.backend), *((f"not {name}", why) for name, why in self.declined.items())]
@@ -47,6 +54,9 @@ class Explanation:
         chunks = f", for each of {self.chunks} chunks in turn" if self.chunks > 1 else ""
         if self.scratch_bytes is not None:
             lines.append(("scratch", f"{self.scratch_bytes / 2**20:.2f} MiB{chunks}"))
+        if self.backward_kernels:
+            lines += ("training", ", ".join(self.training_kernels)), ("backward", ", ".join(self.backward_kernels))
+            lines.append(("kept", f"{self.kept_bytes / 2**20:.2f} MiB"))
         return "\n".join(f"{label:<12}{text}" for label, text in lines)
 
 
@@ -55,11 +65,12 @@ def explain(*args: Any, **options: Any) -> Explanation:
     routed = "routing" in options or any(isinstance(arg, Routing) for arg in args)
     call = describe(functional.apply_experts if routed else functional.moe, *args, **options)
     assert isinstance(call, LayerCall)
+    trained = trained_inputs(call, [each for each in inputs(call) if each.requires_grad and torch.is_grad_enabled()])
     with torch.no_grad():
-        return explain_for(call, gpu_of(call.x.device))
+        return explain_for(call, gpu_of(call.x.device), trained)
 
 
-def explain_for(call: LayerCall, gpu: Gpu | None) -> Explanation:
+def explain_for(call: LayerCall, gpu: Gpu | None, trained: tuple[bool, ...] | None = None) -> Explanation:
     empty = len(call.x) == 0
     call = resized(call, len(call.x) or 1)  # backends are never shown an empty batch
     whole = execute.routed_layer(call, result_buffer(call), gpu)
@@ -67,25 +78,28 @@ def explain_for(call: LayerCall, gpu: Gpu | None) -> Explanation:
 
     routed, shared_backend, adapted = chunks[0], None, has_lora(call.experts)
     if call.experts.shared is not None:
-        shared, routed = execute.with_shared(routed, None, routed.x.device)
-        shared_backend = choose(_down_product(call, shared) if adapted else shared, execute.shared_backend(call))
+        shared, routed = execute.with_shared(routed, None)
+        shared_backend = choose(
+            _down_product(call, shared) if adapted else shared, execute.shared_backend(call.backend)
+        )
     work = _down_product(call, routed) if adapted else routed
     backend = choose(work, call.backend)
     better = takewhile(lambda name: name != backend, () if call.backend or gpu is None else BEST_FIRST)
     scratch = None if adapted else max(execute.scratch_bytes(call, chunk) for chunk in (chunks[0], chunks[-1]))
 
-    kernels: tuple[str, ...] = ()
-    if backend != "torch" and not empty:
-        from .variants import launches
-
-        kernels = tuple(launch.name for launch in launches(call, gpu, len(routed.x)))
+    has_kernels = backend != "torch" and not empty
+    kernels = launches(call, gpu, len(routed.x)) if has_kernels else []
+    step = training_step(call, trained, gpu, len(call.x)) if has_kernels and trained else TrainingStep([], [], 0)
     return Explanation(
         backend=backend,
         declined={name: str(refusal(name, work)) for name in better},
         shared_backend=shared_backend,
-        kernels=kernels,
+        kernels=tuple(launch.name for launch in kernels),
         scratch_bytes=0 if empty else scratch,
         chunks=0 if empty else len(chunks),
+        training_kernels=tuple(launch.name for launch in step.forward),
+        backward_kernels=tuple(launch.name for launch in step.backward),
+        kept_bytes=step.kept_bytes,
     )
 
 

@@ -30,7 +30,9 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     """The checked call that `operation(*args, **options)` would run."""
     if operation not in _OPERATIONS:
         names = ", ".join(f"turnout.{known.__name__}" for known in _OPERATIONS)
-        raise bad_value("operation", f"one of {names}", getattr(operation, "__name__", type(operation).__name__))
+        raise bad_value(
+            "operation", f"one of {names}, or a module", getattr(operation, "__name__", type(operation).__name__)
+        )
     bound = inspect.signature(operation).bind(*args, **options)
     bound.apply_defaults()
     given = bound.arguments
@@ -48,7 +50,7 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
         checks.check_overlap(call)
     if isinstance(call, MatmulCall):
         return call._replace(weight=in_stored_order(call.weight))
-    return without_idle_shared(call) if isinstance(call, LayerCall) else call
+    return without_idle_shared(call)
 
 
 def token_count(call: Call) -> int:

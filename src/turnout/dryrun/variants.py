@@ -1,31 +1,34 @@
-"""The kernels that a call launches on a given GPU, which need not be present. Importing this imports Triton."""
+"""The kernels that a call launches on a given GPU, which need not be present."""
 
-from collections.abc import Callable, Hashable
-from functools import cache
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from triton.backends.compiler import GPUTarget
-from triton.compiler import make_backend
-from triton.runtime.jit import create_function_from_signature
+import torch
 
-from .. import training
+from .. import ops, training
 from ..backends.common.launch import Launch, record
+from ..backends.common.outline import CallOutline
 from ..device import Gpu
 from ..dispatch import execute
-from ..dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall
-from .meta import resized
+from ..dispatch.background import Assignment
+from ..dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_dtype
+from .meta import resized, token_count
 
-_RUNNERS: dict[type, Callable[[Any, Gpu | None], object]] = {
+_RUNNERS: dict[type, Callable[[Any, Gpu | None], Any]] = {
     LayerCall: training.layer,
     MatmulCall: training.grouped_mm,
     RouteCall: execute.route,
     PlanCall: execute.plan,
 }
-_EVERY_COUNT_UP_TO = 64
-_ALIGNMENT = 16  # Triton specialises on whether an integer is a multiple of this
 
 
+class TrainingStep(NamedTuple):
+    forward: list[Launch]
+    backward: list[Launch]
+    kept_bytes: int
+
+
+@torch.no_grad()
 def launches(call: Call, gpu: Gpu | None, tokens: int) -> list[Launch]:
     """What the call launches for `tokens` tokens, in order."""
     with record() as found:
@@ -33,48 +36,52 @@ def launches(call: Call, gpu: Gpu | None, tokens: int) -> list[Launch]:
     return found
 
 
-def distinct_launches(call: Call, gpu: Gpu, max_tokens: int) -> list[Launch]:
-    """One launch of each kernel variant that the call needs for 1 to `max_tokens` tokens.
+def training_step(call: Any, trained: tuple[bool, ...], gpu: Gpu | None, tokens: int) -> TrainingStep:
+    """What it launches when some of its inputs need a gradient. Hooks on those, and autograd, are left alone."""
+    (call,), _ = CallOutline.of(resized(call, tokens)).on_meta()
+    for tensor, flag in zip(inputs(call), trained, strict=True):
+        tensor.requires_grad_(flag)
+    kept: list[torch.Tensor] = []
+    with record() as forward:
+        with torch.enable_grad():
+            call = ops.for_training(call, lambda choice: execute.route(choice, gpu).expert_ids)
+        with torch.no_grad():
+            if isinstance(call, RouteCall):
+                result = execute.route(call, gpu).weights
+            else:
+                call = call._replace(out=None, out_dtype=result_dtype(call))
+                keeps = isinstance(call, LayerCall) and training.keeps(call)
+                result = training.layer(call, gpu, kept) if keeps else _RUNNERS[type(call)](call, gpu)
+    with record() as backward, torch.no_grad():
+        training.gradients(call, [tensor for tensor in inputs(call) if tensor.requires_grad], result, kept, gpu)
+    return TrainingStep(forward, backward, sum(tensor.nbytes for tensor in kept))
 
-    Backends switch variants at a few token counts. These are found by bisection, between the points of a fine
-    geometric grid whose variants differ.
+
+def _counts(max_tokens: int) -> list[int]:
+    """A variant serves a whole octave of token counts, or begins or ends at a power of two.
+
+    Both ends of each octave are tried also because a stride may be the count, and Triton looks at its alignment.
     """
-    if isinstance(call, LayerCall):
+    ends = {count for power in range(max_tokens.bit_length()) for count in (2**power, 2**power + 1)}
+    last = max_tokens - max_tokens % 16, max_tokens - 1, max_tokens
+    return sorted(count for count in ends.union(last) if 0 < count <= max_tokens)
+
+
+def distinct_launches(
+    call: Call, gpu: Gpu, max_tokens: int, trained: tuple[bool, ...] | None = None
+) -> dict[str, Launch]:
+    """One launch of each kernel variant that the call needs for 1 to `max_tokens` tokens, its own count's first."""
+    if isinstance(call, LayerCall) and trained is None:
         call = call._replace(max_scratch_bytes=None)  # a chunk launches what a batch of its size does
-    distinct: dict[Hashable, Launch] = {}
-
-    @cache
-    def variants(tokens: int) -> tuple[Hashable, ...]:
-        found = {signature(launch, gpu): launch for launch in launches(call, gpu, tokens)}
-        distinct.update(found)
-        return tuple(found)
-
-    grid = [1]
-    while grid[-1] < max_tokens:
-        step = 1 if grid[-1] < _EVERY_COUNT_UP_TO else grid[-1] // 8
-        grid.append(min(grid[-1] + step, max_tokens))
-    for low, high in pairwise([1, *grid]):
-        _bisect(variants, low, high)
-        # A stride of token-minor input is the token count, so its alignment can tell variants apart too.
-        variants(max(high - high % _ALIGNMENT, 1))
-        variants(min(low | 1, max_tokens))
-    return list(distinct.values())
+    found: list[Launch] = []
+    for tokens in min(token_count(call), max_tokens), *_counts(max_tokens):
+        if trained is not None:
+            step = training_step(call, trained, gpu, tokens)
+            found += step.forward + step.backward
+        found += launches(call, gpu, tokens)
+    return {launch.variant(gpu.capability): launch for launch in found}
 
 
-def _bisect(variants: Callable[[int], object], low: int, high: int) -> None:
-    if variants(low) != variants(high) and high - low > 1:
-        middle = (low + high) // 2
-        _bisect(variants, low, middle)
-        _bisect(variants, middle, high)
-
-
-def signature(launch: Launch, gpu: Gpu) -> Hashable:
-    """Equal for two launches if Triton runs one compiled kernel for both."""
-    _, specialization, options = _binder(launch.kernel, gpu.capability)(*launch.args, **launch.options)
-    return launch.kernel, repr(specialization), repr(options)
-
-
-@cache
-def _binder(kernel: Any, capability: int) -> Any:
-    backend = make_backend(GPUTarget("cuda", capability, 32))
-    return create_function_from_signature(kernel.signature, kernel.params, backend)
+def assigned_launches(assignment: Assignment) -> dict[str, Launch]:
+    (call,), _ = assignment.call.on_meta()
+    return distinct_launches(call, assignment.gpu, assignment.max_tokens, assignment.trained)

@@ -12,6 +12,7 @@ from ..formats import QUANTIZED, dense
 from ..functional import apply_experts
 from ..routing import Routing
 from ..tracing import refuse_jit_trace
+from ..unchecked import UncheckedExperts
 from ..weights import Experts, Lora, Weight, has_lora, projections
 from .attachments import check_routes, refuse_hooks
 from .holder import FROZEN, changed_names, meta_like
@@ -54,13 +55,16 @@ class ExpertsModule(SavedExperts):
     ) -> torch.Tensor:
         """`apply_experts` for x [T, H], and ids and weights [T, K]. The result has the dtype of x, unless told."""
         refuse_jit_trace()
-        experts, routing = self.as_experts(loras), Routing(expert_ids, weights)
+        experts: Any = self._read(loras)
         if experts.placement is None:
-            check_routes(self, experts.num_experts, expert_ids, weights)
-        return apply_experts(x, routing, experts, **{"out_dtype": x.dtype, **options})
+            check_routes(self, experts.projections[-1].data.size(0), expert_ids, weights)
+        return apply_experts(x, Routing(expert_ids, weights), experts, **{"out_dtype": x.dtype, **options})
 
     def as_experts(self, loras: Loras | None = None) -> Experts:
         """The parameters as they are now, LoRA included, for the functional API. PEFT's layers pass `loras`."""
+        return self._read(loras).build()
+
+    def _read(self, loras: Loras | None) -> UncheckedExperts:
         if self._format in FROZEN and (has_call_hooks(self) or "parametrizations" in children_of(self)):
             _refuse_changed_codes([name for name in changed_names(self) if self.pins(name)])
         placement = self._placement
@@ -69,9 +73,8 @@ class ExpertsModule(SavedExperts):
         shared: Any = self.shared
         if shared is not None:
             refuse_hooks(shared, "shared", _PARAMETRIZE)
-            shared = shared.as_experts()
-        weights = self._weights(self._tensors(), self._format, loras_of(self, loras))
-        return Experts(*weights, placement=placement, shared=shared, **self._options)
+            shared = shared._read(None)
+        return self._unchecked(self._tensors(), self._format, loras_of(self, loras), placement=placement, shared=shared)
 
     def prepare(self) -> Self:
         """`turnout.prepare`, in place."""

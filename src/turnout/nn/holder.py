@@ -10,6 +10,7 @@ from ..convert.prepare import pack_weight, unprepare
 from ..errors import bad_value
 from ..formats import FORMATS, PACKED, QUANTIZED, STORED, stored_name
 from ..formats.strips import is_deinterleaved
+from ..unchecked import UncheckedExperts, UncheckedWeight
 from ..weights import Experts, Lora, Placement, Weight
 from .distributed import is_sharded, on_shards, spare_pinned_dtypes
 from .fitting import find_problem
@@ -81,7 +82,7 @@ class ExpertsHolder(PinnedDtypes):
         return self._experts_of(self._tensors(), self._format)
 
     def _experts_of(self, tensors: Tensors, format: str) -> Experts:
-        return Experts(*self._weights(tensors, format, {}), **self._options)
+        return self._unchecked(tensors, format, {}).build()
 
     def _saved(self) -> Tensors:
         """The state dict's tensors on the meta device. A prepared parameter is no guide to those."""
@@ -122,14 +123,17 @@ class ExpertsHolder(PinnedDtypes):
     def _tensors(self) -> Tensors:
         return {name: self._checked(name) for name in self._names}
 
-    def _weight(self, name: str, tensors: Any, format: str, lora: Lora | None = None) -> Weight:
-        parts = {field: tensors.get(name + suffix) for field, suffix in SUFFIXES[format].items()}
-        return Weight(format=format, **parts, bias=tensors.get(name + "_bias"), block=self._blocks[name], lora=lora)
+    def _weight(self, name: str, tensors: Any, format: str) -> Weight:
+        return self._unchecked_weight(name, tensors, format, None).build()
 
-    def _weights(self, tensors: Any, format: str, loras: Loras) -> tuple[Any, Weight]:
-        """`gate_up` and `down`."""
-        weights = [self._weight(name, tensors, format, loras.get(name)) for name in self._blocks]
-        return weights[0] if len(weights) == 2 else (weights[0], weights[1]), weights[-1]
+    def _unchecked_weight(self, name: str, tensors: Any, format: str, lora: Lora | None) -> UncheckedWeight:
+        parts = {field: tensors.get(name + suffix) for field, suffix in SUFFIXES[format].items()}
+        bias, block = tensors.get(name + "_bias"), self._blocks[name]
+        return UncheckedWeight(format=format, **parts, bias=bias, block=block, lora=lora)
+
+    def _unchecked(self, tensors: Any, format: str, loras: Loras, **more: Any) -> UncheckedExperts:
+        weights = tuple([self._unchecked_weight(name, tensors, format, loras.get(name)) for name in self._blocks])
+        return UncheckedExperts(weights, **self._options, **more)
 
     def _become(self, experts: Experts) -> Self:
         if experts.down.format != self._format:

@@ -141,6 +141,13 @@ class MoE(torch.nn.Module):
             y = apply_experts(rows, routing, experts, shared_scale=shared_scale, **options).view(x.shape)
         return (y, _balance_loss(arguments["logits"], routing.expert_ids, self.router, mask)) if return_loss else y
 
+    @property
+    def dummy_inputs(self) -> dict[str, torch.Tensor]:
+        """An example of `forward`'s arguments, for `turnout.warmup`. Its rows have the dtype of the router's weight."""
+        weight = self.gate.weight
+        example = {"x": torch.zeros(2, weight.shape[1], dtype=weight.dtype)}
+        return example if self.gate.tid2eid is None else example | {"token_ids": torch.zeros(2, dtype=torch.int64)}
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Dense weights are rounded into quantised experts. If this raises, the experts are as they were."""
         with all_or_nothing(self):

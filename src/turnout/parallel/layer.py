@@ -99,4 +99,4 @@ def _shared(call: LayerCall) -> torch.Tensor | None:
     weights = torch.ones_like(ids, dtype=torch.float32) if call.shared_scale is None else call.shared_scale[:, None]
     alone = call._replace(routing=Routing(ids, weights), experts=call.experts.shared, shared_scale=None, status=None)
     dtype = execute.addend_dtype(call.experts)
-    return run_layer(alone._replace(out=None, out_dtype=dtype, backend=execute.shared_backend(call)))
+    return run_layer(alone._replace(out=None, out_dtype=dtype, backend=execute.shared_backend(call.backend)))

@@ -106,7 +106,9 @@ def _stages(call: LayerCall, x: torch.Tensor, gpu: Gpu | None) -> tuple[Stages, 
         return routed, None
     ids = x.new_zeros(len(x), 1, dtype=torch.int32)
     weights = x.new_ones(len(x), dtype=torch.float32) if call.shared_scale is None else call.shared_scale
-    return routed, _stages_of(call, x, ids, weights[:, None], experts.shared, Target(execute.shared_backend(call), gpu))
+    return routed, _stages_of(
+        call, x, ids, weights[:, None], experts.shared, Target(execute.shared_backend(call.backend), gpu)
+    )
 
 
 def _stages_of(

@@ -91,7 +91,7 @@ class PlannedOps(NamedTuple):
         self.target.steps.multiply(terms, self.plan, out, True, self.target.gpu)
 
     def sum_by_token(self, parts: torch.Tensor) -> torch.Tensor:
-        out = parts.new_empty(len(self.plan.rows), parts.shape[1])
+        out = parts.new_empty(self.plan.rows.shape[0], parts.shape[1])
         self.target.steps.sum_by_token(parts, self.plan, out, self.target.gpu)
         return out
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...routing import Routing
 from ...stale import check_records
 from .. import Layer, Matmul
 from .layer import forward, scratch_bytes
@@ -13,6 +14,12 @@ from .sorting import plan
 
 def decline(work: Layer | Matmul) -> str | None:
     return None
+
+
+def fill_shared_routing(routing: Routing, with_weights: bool) -> None:
+    routing.expert_ids.zero_()
+    if with_weights:
+        routing.weights.fill_(1)
 
 
 def replay(function: Callable[..., Any], /, *args: Any) -> Any:

@@ -74,7 +74,7 @@ def _check(
         check_tensor("n_rows", live_rows, (1,) if live_rows.ndim else (), (torch.int32, torch.int64), logits.device)
     elif live_rows is not None:
         check_int("n_rows", live_rows, 0, tokens)
-    return Request(top_k, bool(softmax_first), given_ids, experts // shards, tokens if live_rows is None else live_rows)
+    return Request(top_k, bool(softmax_first), given_ids, experts // shards, live_rows)
 
 
 def _tabulate(logits: torch.Tensor, request: Request) -> Tables:

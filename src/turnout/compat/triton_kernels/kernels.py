@@ -159,7 +159,8 @@ def tabulate(logits: torch.Tensor, request: Request, gpu: Gpu | None) -> Tables:
         tile_offsets=ids.new_empty((levels, kept + 1)),
         tile_map=ids.new_empty_strided((levels, tiles), (stride, 1)),
     )
-    on_device, count = (None, live_rows) if isinstance(live_rows, int) else (live_rows, 0)
+    on_device, count = (live_rows, 0) if isinstance(live_rows, torch.Tensor) else (None, live_rows)
+    count = tokens if count is None else count
     rows = COUNTING_WARPS * tokens_per_warp(total, most=8)
     choice = Choice(ids, logits.new_empty(routes), on_device)
     blocks = counting.allocate_blocks(ids, kept, COUNTING_WARPS, rows)

@@ -26,7 +26,8 @@ def _pick(logits: torch.Tensor, request: Request) -> tuple[torch.Tensor, torch.T
         ids = route(Gating(keys, Router(request.top_k)), None).expert_ids.sort(1).values
     else:
         ids = request.given_ids.long()
-    live = torch.arange(tokens, device=logits.device)[:, None] < request.live_rows
+    live_rows = tokens if request.live_rows is None else request.live_rows
+    live = torch.arange(tokens, device=logits.device)[:, None] < live_rows
     ids = ids.where(live & (ids >= 0) & (ids < total), -1).int()
     weights = weigh(logits, ids, request.softmax_first).to(logits.dtype)
     if request.kept_experts < total:

@@ -59,7 +59,7 @@ class Request(NamedTuple):
     softmax_first: bool
     given_ids: torch.Tensor | None
     kept_experts: int
-    live_rows: int | torch.Tensor
+    live_rows: int | torch.Tensor | None
 
 
 class Tables(NamedTuple):

@@ -7,6 +7,7 @@ from ...backends.torch import plan
 from ...device import gpu_of
 from ...errors import bad_value, check_int, check_tensor
 from ...routing import MAX_EXPERTS
+from ...schedule import padded_rows
 from ...tracing import is_observed, refuse_jit_trace
 from ...weights import Placement
 
@@ -48,9 +49,7 @@ def moe_align_block_size(
         raise bad_value("topk_ids", f"at most {MAX_EXPERTS} experts per token", topk_ids.shape[1])
 
     routes = topk_ids.numel()
-    size = routes + min(routes, num_experts) * (block_size - 1)
-    if pad_sorted_ids:
-        size += -size % block_size
+    size = padded_rows(routes, num_experts, block_size, pad_sorted_ids)
     if size > _MAX_ROWS:
         raise bad_value("topk_ids", f"at most {_MAX_ROWS} routes, with their padding", size)
     map_before, map_after = (expert_map, None) if ignore_invalid_experts else (None, expert_map)
@@ -61,7 +60,9 @@ def moe_align_block_size(
     from . import kernels
 
     with torch.cuda.device(topk_ids.device.index):
-        return replay(kernels.align, topk_ids, block_size, num_experts, size, map_before, map_after, gpu)
+        return replay(
+            kernels.align, topk_ids, block_size, num_experts, bool(pad_sorted_ids), map_before, map_after, gpu
+        )
 
 
 def _align_plainly(

@@ -13,6 +13,7 @@ from ...backends.common.sorting.counting import BLOCKS, PLACING_WARPS, allocate_
 from ...backends.common.sorting.primitives import count_positive, fill, look_up, owners
 from ...backends.common.strided import Strided, strided
 from ...device import Gpu
+from ...schedule import padded_rows
 
 FEW = tl.constexpr(64)  # routes that one program aligns
 COUNTING_WARPS = 4  # fewer than the layer's sort has, which sees no small batches
@@ -118,11 +119,12 @@ def align(
     ids: torch.Tensor,
     block_size: int,
     num_experts: int,
-    size: int,
+    whole_tiles: bool,
     map_before: torch.Tensor | None,
     map_after: torch.Tensor | None,
     gpu: Gpu | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    size = padded_rows(ids.numel(), num_experts, block_size, whole_tiles)
     (tokens, top_k), tiles = ids.shape, -(-size // block_size)
     routes, sizes = tokens * top_k, Sizes(top_k, num_experts, num_experts)
     padded = ids.new_empty(size, dtype=torch.int32)

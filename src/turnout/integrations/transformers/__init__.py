@@ -18,8 +18,7 @@ from ...nn.members import parameters_of
 from ...routing import Routing
 from ...tracing import refuse_jit_trace
 from ..huggingface import follow_in_peft, register_with_peft
-from .experts import is_hooked, read_experts
-from .fast_path import run_directly
+from .experts import is_hooked, read_experts, read_unchecked
 from .loading import watch_loading
 from .lora import HookedExperts
 from .patches import watch_models
@@ -99,7 +98,5 @@ def _forward(
     refuse_jit_trace()
     down: Any = parameters_of(module).get("down_proj")
     check_routes(module, (module.down_proj if down is None else down).size(0), top_k_index, top_k_weights)
-    if not loras and (out := run_directly(module, hidden_states, top_k_index, top_k_weights)) is not None:
-        return out
-    routing = Routing(top_k_index, top_k_weights)
-    return apply_experts(hidden_states, routing, read_experts(module, loras), out_dtype=hidden_states.dtype)
+    experts: Any = read_unchecked(module, loras)
+    return apply_experts(hidden_states, Routing(top_k_index, top_k_weights), experts, out_dtype=hidden_states.dtype)

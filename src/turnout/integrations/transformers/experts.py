@@ -18,7 +18,8 @@ from ...nn.holder import TENSOR_NAMES, whole_shape
 from ...nn.hosts import Loras
 from ...nn.members import buffers_of, children_of, parameters_of
 from ...tracing import needs_op
-from ...weights import Experts, Lora, Weight
+from ...unchecked import UncheckedExperts, UncheckedWeight
+from ...weights import Experts, Lora
 from .activation_probe import GateForm, activation_of, identify
 
 _E8M0 = torch.float8_e8m0fnu
@@ -55,11 +56,15 @@ def is_quantized(module: Any) -> bool:
 
 def read_experts(module: Any, loras: Loras | None = None) -> Experts:
     """Raises `NotImplementedError` for experts that Turnout would not compute exactly."""
+    return read_unchecked(module, loras).build()
+
+
+def read_unchecked(module: Any, loras: Loras | None) -> UncheckedExperts:
     gate = read_gate(module)
     (format, read, _), loras = _storage_of(module), loras_of(module, loras)
     first = "up_proj" if gate[0] == "up" else "gate_up_proj"
-    gate_up, down = [read(module, name, format, loras.get(name)) for name in (first, "down_proj")]
-    return Experts(gate_up, down, activation=activation_of(gate), layout=gate[0])
+    weights = tuple([read(module, name, format, loras.get(name)) for name in (first, "down_proj")])
+    return UncheckedExperts(weights, activation_of(gate), gate[0])
 
 
 def read_gate(module: Any) -> GateForm:
@@ -105,24 +110,24 @@ def refusal(module: Any, reason: str) -> NotImplementedError:
     )
 
 
-def _read_dense(module: Any, name: str, format: str, lora: Lora | None) -> Weight:
+def _read_dense(module: Any, name: str, format: str, lora: Lora | None) -> UncheckedWeight:
     data, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
-    return Weight(data.mT if module.is_transposed else data, format, bias=bias, lora=lora)
+    return UncheckedWeight(data.mT if module.is_transposed else data, format, bias=bias, lora=lora)
 
 
-def _read_fp8(module: Any, name: str, format: str, lora: Lora | None) -> Weight:
+def _read_fp8(module: Any, name: str, format: str, lora: Lora | None) -> UncheckedWeight:
     data, scale = _codes_and_scale(module, name)
     _, outputs, inputs = data.shape
     height = outputs // 2 if name == "gate_up_proj" else outputs
-    block = module.block_size or (height, inputs)
+    block: Any = tuple(module.block_size or (height, inputs))
     if name == "gate_up_proj" and height % block[0]:
         raise refusal(module, f"gate and up are joined at row {height}, inside a scale block of {block[0]} rows")
     if scale.shape[1:] != (-(-outputs // block[0]), -(-inputs // block[1])):
         raise refusal(module, f"{name}_scale_inv is {list(scale.shape)}, but weight_block_size is {module.block_size}")
-    return Weight(data, format, scale=scale.float(), block=block, lora=lora)
+    return UncheckedWeight(data, format, scale=scale.float(), block=block, lora=lora)
 
 
-def _read_fp4(module: Any, name: str, format: str, lora: Lora | None) -> Weight:
+def _read_fp4(module: Any, name: str, format: str, lora: Lora | None) -> UncheckedWeight:
     data, scale = _codes_and_scale(module, name)
     if scale.dtype != _E8M0:
         exponents = scale.to(_E8M0)
@@ -130,7 +135,7 @@ def _read_fp4(module: Any, name: str, format: str, lora: Lora | None) -> Weight:
         if _can_read(is_exact) and not is_exact.all():
             raise refusal(module, f"its FP4 weights have scales that are not powers of two, in {name}_scale_inv")
         scale = exponents.view(torch.uint8).where(is_exact, 255)  # NaN, for a graph, which cannot raise
-    return Weight(data, format, scale=scale, lora=lora)
+    return UncheckedWeight(data, format, scale=scale, lora=lora)
 
 
 def _codes_and_scale(module: Any, name: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -156,7 +161,7 @@ def _can_read(tensor: torch.Tensor) -> bool:
 
 class _ExpertsStorage(NamedTuple):
     format: str
-    read: Callable[[Any, str, str, Lora | None], Weight]
+    read: Callable[[Any, str, str, Lora | None], UncheckedWeight]
     values_per_element: int
 
 

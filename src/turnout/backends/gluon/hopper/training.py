@@ -18,7 +18,7 @@ from .wgrad import wgrad as hopper_wgrad
 
 def project(matmul: Matmul, terms: tuple[Term, ...], transposed: bool = False) -> None:
     assert matmul.plan is not None
-    fused = [_is_lora(term, len(matmul.out)) for term in terms]
+    fused = [_is_lora(term, matmul.out.shape[0]) for term in terms]
     tiled.grouped_mm(matmul, tuple(term for term, flag in zip(terms, fused, strict=True) if flag), transposed)
     if rest := tuple(term for term, flag in zip(terms, fused, strict=True) if not flag):
         portable.multiply(rest, matmul.plan, matmul.out, True, matmul.gpu)

@@ -181,7 +181,7 @@ def wgrad(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor
         hopper_wgrad_gemm,
         gpu.multiprocessors,
         TensorDescriptor.from_tensor(out, [1, SHARE.value, BLOCK_N.value], layout),
-        *(GatheredRows(each, each.stride(0), gl.constexpr(routes // len(each))) for each in (left, right)),
+        *(GatheredRows(each, each.stride(0), gl.constexpr(routes // each.shape[0])) for each in (left, right)),
         *(plan.offsets, plan.routes, out.shape[0], routes, *out.shape[1:], _BLOCK_K, _STAGES),
         num_warps=4,
         maxnreg=168,

@@ -57,11 +57,11 @@ def _expected_experts(layer: Layer) -> float:
     """How many of those held here the tokens choose, if they choose at random."""
     experts = layer.experts
     missed = max(1 - top_k_of(layer.routing) / experts.total_experts, 0)
-    return experts.num_experts * (1 - missed ** len(layer.x))
+    return experts.num_experts * (1 - missed ** int(layer.x.shape[0]))
 
 
 def scratch_bytes(layer: Layer) -> int:
-    routes = len(layer.x) * top_k_of(layer.routing)
+    routes = layer.x.shape[0] * top_k_of(layer.routing)
     return routes * 2 * layer.experts.intermediate_size + 2 * layer.x.numel() + 8 * 512
 
 

@@ -111,8 +111,10 @@ def scratch_bytes(layer: Layer) -> int:
 
 def _is_narrow(work: Layer | Matmul) -> bool:
     if isinstance(work, Matmul):
-        return len(work.out) <= _FEW_ROWS * work.weight.shape[0]
-    return len(work.x) * top_k_of(work.routing) <= _FEW_ROWS * work.experts.total_experts and not work.batch_invariant
+        return work.out.shape[0] <= _FEW_ROWS * work.weight.shape[0]
+    return (
+        work.x.shape[0] * top_k_of(work.routing) <= _FEW_ROWS * work.experts.total_experts and not work.batch_invariant
+    )
 
 
 def _numerics(work: Layer | Matmul) -> Numerics:
@@ -139,7 +141,7 @@ def _first_input(work: Layer | Matmul, numerics: Numerics) -> _Input:
         return _Input(*readable(work.x, work.x_scale, numerics.x))
     codes, scale = empty_rows(work.x, numerics.terms)
     if isinstance(work, Layer) and _borrows_out(work):
-        codes = work.out.view(-1).view(codes.dtype)[: codes.numel()].view(codes.shape)
+        codes = work.out.view(codes.dtype).as_strided(codes.shape, codes.stride())
     return _Input(codes, scale, numerics.terms)
 
 
