@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import turnout
 from support import hooked_models
 from support.compressed import read_compressed
+from support.hardware import HAS_GPU
 from support.tiny_models import VOCABULARY, build, save_quantized
 from turnout.cli import app
 from turnout.convert.prepare import pack
@@ -116,7 +117,7 @@ def test_every_format_is_read_back(tmp_path, monkeypatch, sources, model_type, n
     )
     assert any("without Turnout" in str(each.message) for each in caught) != is_read
     assert ("without Turnout" in result.output) != is_read
-    for folder in ("saved", "converted") if is_read else ():
+    for folder in ("saved", "converted") if is_read and not HAS_GPU else ():  # there it would keep FP8
         stock = load(model, tmp_path / folder, experts_implementation="eager")
         assert not replacements(stock)
         assert_same_values(stock, as_dense(model))
@@ -160,7 +161,7 @@ assert "turnout" not in sys.modules
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would fetch kernels, and not expand the weights")
+@pytest.mark.skipif(HAS_GPU, reason="transformers would fetch kernels, and not expand the weights")
 def test_transformers_reads_the_same_values_without_turnout(tmp_path):
     cases = [("mixtral", name) for name in ("fp8", "fp8-channel", "mxfp4", "int4")] + [("gpt_oss", "mxfp4")]
     models = {f"{kind}-{name}": quantized(kind, name, intermediate_size=128) for kind, name in cases}

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -200,12 +201,13 @@ def sync_between_ranks(folder):
             exchange(tensor)
         assert_same(layer, expected)
 
-    dcp.save(fully_shard(build("mxfp4")).state_dict(), checkpoint_id=folder)
-    layer = fully_shard(build("mxfp4", 5))
+    sharded = partial(fully_shard, mesh=dist.init_device_mesh("cpu", (2,)))
+    dcp.save(sharded(build("mxfp4")).state_dict(), checkpoint_id=folder)
+    layer = sharded(build("mxfp4", 5))
     dcp.load(layer.state_dict(), checkpoint_id=folder)
     assert torch.equal(layer(X), expected(X))
 
-    for layer in (build("mxfp4", 5), fully_shard(build("mxfp4", 5))):
+    for layer in (build("mxfp4", 5), sharded(build("mxfp4", 5))):
         set_model_state_dict(layer, expected.state_dict(), options=StateDictOptions(full_state_dict=True))
         assert torch.equal(layer(X), expected(X))
 

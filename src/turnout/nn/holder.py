@@ -25,12 +25,13 @@ SUFFIXES = {
     name: {field: f"_prepared_{field}" if name in PACKED else suffix for field, suffix in format.SUFFIXES.items()}
     for name, format in FORMATS.items()
 }
-TENSOR_NAMES = frozenset(  # in any format and layout
-    f"{projection}_proj{suffix}"
-    for projection in ("gate_up", "gate", "up", "down")
-    for suffixes in SUFFIXES.values()
-    for suffix in (*suffixes.values(), "_bias")
-)
+_FIELDS = ("data", "scale", "zero_point", "global_scale")
+_KEYS = {  # worked out here, as each call needs them. None stands for a tensor that the format lacks
+    (name, format): [name + suffixes[field] if field in suffixes else None for field in _FIELDS] + [f"{name}_bias"]
+    for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+    for format, suffixes in SUFFIXES.items()
+}
+TENSOR_NAMES = frozenset(key for keys in _KEYS.values() for key in keys if key)  # in any format and layout
 
 
 class ExpertsHolder(PinnedDtypes):
@@ -127,9 +128,8 @@ class ExpertsHolder(PinnedDtypes):
         return self._unchecked_weight(name, tensors, format, None).build()
 
     def _unchecked_weight(self, name: str, tensors: Any, format: str, lora: Lora | None) -> UncheckedWeight:
-        parts = {field: tensors.get(name + suffix) for field, suffix in SUFFIXES[format].items()}
-        bias, block = tensors.get(name + "_bias"), self._blocks[name]
-        return UncheckedWeight(format=format, **parts, bias=bias, block=block, lora=lora)
+        data, scale, zero_point, global_scale, bias = map(tensors.get, _KEYS[name, format])
+        return UncheckedWeight(data, format, scale, zero_point, global_scale, bias, self._blocks[name], lora)
 
     def _unchecked(self, tensors: Any, format: str, loras: Loras, **more: Any) -> UncheckedExperts:
         weights = tuple([self._unchecked_weight(name, tensors, format, loras.get(name)) for name in self._blocks])

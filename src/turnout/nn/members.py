@@ -19,6 +19,12 @@ def children_of(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]
     return module._modules
 
 
+def tensor_of(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, but quick for a parameter. FSDP1, pruning and parametrisations put an attribute in its place."""
+    tensor = module._parameters.get(name)
+    return getattr(module, name) if tensor is None else tensor
+
+
 def has_call_hooks(module: torch.nn.Module) -> bool:
     """Whether something waits for this module to be called. Pruning does."""
     return bool(

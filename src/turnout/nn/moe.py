@@ -154,11 +154,12 @@ class MoE(torch.nn.Module):
             return super().load_state_dict(state_dict, strict, assign)
 
     def _as_layer(self) -> LoadedLayer:
-        gate, shared_gate = self.gate, self.shared_expert_gate
+        parts: Any = children_of(self)
+        gate, shared_gate = parts["gate"], parts.get("shared_expert_gate")
         if not hasattr(gate, "choice_bias"):
             raise bad_type("gate", "the layer's own module, with a hook to change its logits", type(gate).__name__)
         return LoadedLayer(
-            experts=self.experts.as_experts(),
+            experts=parts["experts"].as_experts(),
             router=self.router,
             router_weight=gate.weight,
             router_bias=gate.bias,

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from ..errors import bad_type
-from .members import parameters_of
+from .members import tensor_of
 
 
 class PinnedDtypes(torch.nn.Module):
@@ -33,9 +33,7 @@ class PinnedDtypes(torch.nn.Module):
 
     def _checked(self, name: str) -> Any:
         """The tensor of that name. Mixed-precision wrappers and loops over `parameters()` cast without asking us."""
-        tensor, dtype = parameters_of(self).get(name), self._pinned.get(name)
-        if tensor is None:  # FSDP1, pruning and parametrisations put an attribute in a parameter's place
-            tensor = getattr(self, name)
+        tensor, dtype = tensor_of(self, name), self._pinned.get(name)
         if dtype is None or tensor is None or tensor.dtype == dtype:
             return tensor
         if tensor.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16):  # which loses nothing

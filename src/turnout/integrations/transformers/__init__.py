@@ -14,7 +14,7 @@ from ...nn.attachments import check_routes
 from ...nn.distributed import spare_pinned_dtypes
 from ...nn.experts import BlockOption, needs_rounding
 from ...nn.hosts import HOSTS, Loras
-from ...nn.members import parameters_of
+from ...nn.members import tensor_of
 from ...routing import Routing
 from ...tracing import refuse_jit_trace
 from ..huggingface import follow_in_peft, register_with_peft
@@ -89,14 +89,13 @@ def _as_module(module: torch.nn.Module) -> ExpertsModule:
 
 
 def _forward(
-    module: Any,
+    module: torch.nn.Module,
     hidden_states: torch.Tensor,
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
     loras: Loras | None = None,
 ) -> torch.Tensor:
     refuse_jit_trace()
-    down: Any = parameters_of(module).get("down_proj")
-    check_routes(module, (module.down_proj if down is None else down).size(0), top_k_index, top_k_weights)
+    check_routes(module, tensor_of(module, "down_proj").size(0), top_k_index, top_k_weights)
     experts: Any = read_unchecked(module, loras)
     return apply_experts(hidden_states, Routing(top_k_index, top_k_weights), experts, out_dtype=hidden_states.dtype)

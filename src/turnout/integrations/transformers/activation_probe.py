@@ -49,8 +49,11 @@ def activation_names(module: Any) -> tuple[str, ...]:
 def _settings(module: torch.nn.Module, method: Any) -> Settings:
     """The plain attributes that the method names."""
     settings: list[tuple[str, Any]] = []
+    attributes = module.__dict__
     for name in _names_in(method):
-        value = module.__dict__.get(name, ...)
+        if name not in attributes:
+            continue
+        value = attributes[name]
         if isinstance(value, int | float):
             settings.append((name, guard_scalar(value)))  # torch.compile may have made it a symbol
         elif value is None or isinstance(value, str):

@@ -16,7 +16,7 @@ from ...nn.attachments import refuse_hooks
 from ...nn.experts import loras_of
 from ...nn.holder import TENSOR_NAMES, whole_shape
 from ...nn.hosts import Loras
-from ...nn.members import buffers_of, children_of, parameters_of
+from ...nn.members import buffers_of, children_of, parameters_of, tensor_of
 from ...tracing import needs_op
 from ...unchecked import UncheckedExperts, UncheckedWeight
 from ...weights import Experts, Lora
@@ -71,8 +71,7 @@ def read_gate(module: Any) -> GateForm:
     if module.__dict__.get("activation_scheme", "dynamic") != "dynamic":
         raise refusal(module, "it quantises activations with static scales")
     members = *parameters_of(module), *buffers_of(module), *children_of(module)
-    unknown = [name for name in members if name not in _PARTS and _may_be_used(module, name)]
-    if unknown:
+    if not _PARTS.issuperset(members) and (unknown := [name for name in members if _may_be_used(module, name)]):
         raise refusal(module, f"it has {', '.join(unknown)}, which Turnout would leave out")
     refuse_hooks_on_activation(module)
     gate = identify(module)
@@ -88,7 +87,9 @@ def refuse_hooks_on_activation(module: torch.nn.Module) -> None:
 
 def _may_be_used(module: Any, name: str) -> bool:
     """A user's own tensor, which the module's code never names, is none of our business."""
-    return name in children_of(module) or name in TENSOR_NAMES or _is_named_by(type(module), name)
+    return name not in _PARTS and (
+        name in children_of(module) or name in TENSOR_NAMES or _is_named_by(type(module), name)
+    )
 
 
 @torch.compiler.assume_constant_result
@@ -111,7 +112,7 @@ def refusal(module: Any, reason: str) -> NotImplementedError:
 
 
 def _read_dense(module: Any, name: str, format: str, lora: Lora | None) -> UncheckedWeight:
-    data, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    data, bias = tensor_of(module, name), tensor_of(module, f"{name}_bias") if module.has_bias else None
     return UncheckedWeight(data.mT if module.is_transposed else data, format, bias=bias, lora=lora)
 
 

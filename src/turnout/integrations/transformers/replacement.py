@@ -6,7 +6,7 @@ import torch
 
 from ...nn import ExpertsModule
 from ...nn.hosts import Loras
-from ...weights import Experts
+from ...unchecked import UncheckedExperts
 from .experts import refuse_hooks_on_activation
 
 
@@ -23,9 +23,9 @@ class TurnoutExperts(ExpertsModule):
             )
         super().__setattr__(name, value)
 
-    def as_experts(self, loras: Loras | None = None) -> Experts:
+    def _read(self, loras: Loras | None) -> UncheckedExperts:
         refuse_hooks_on_activation(self)
-        return super().as_experts(loras)
+        return super()._read(loras)
 
 
 def replacements(model: torch.nn.Module) -> dict[str, Any]:
