@@ -7,7 +7,7 @@ from .convert.prepare import prepare, unprepare
 from .convert.quantization import dequantize, quantize
 from .dryrun.explain import Explanation, explain
 from .dryrun.warmup import warmup
-from .functional import apply_experts, grouped_mm, moe, plan, route
+from .functional import apply_experts, grouped_experts, grouped_mm, moe, plan, route
 from .integrations import huggingface as _huggingface  # it adds itself to the hosts of LoRA
 from .routing import Router, Routing
 from .schedule import Plan
@@ -29,6 +29,7 @@ __all__ = [
     "apply_experts",
     "dequantize",
     "explain",
+    "grouped_experts",
     "grouped_mm",
     "load_experts",
     "moe",

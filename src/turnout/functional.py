@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -154,6 +154,48 @@ def grouped_mm(
     options = out, out_dtype, precision, status, backend
     call = MatmulCall(x, x_scale, as_weight("weight", weight), routes, ends, route_weights, *options)
     return run_matmul(autocast.matmul(call) if autocast.is_on() else call)
+
+
+def grouped_experts(
+    x: torch.Tensor,
+    experts: Experts,
+    *,
+    ends: torch.Tensor,
+    route_weights: torch.Tensor | None = None,
+    x_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str = "fast",
+    batch_invariant: bool = False,
+    max_scratch_bytes: int | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Each row of `x` [R, H] through its expert, for rows that are sorted by expert already: [R, H].
+
+    Other options are as in `apply_experts`.
+
+    Args:
+        experts: with no shared expert, as a row is a route and not a token.
+        ends: int32 [E] on the device, one past the last row of each expert that is held here, like the `offs` of
+            `torch._grouped_mm`. Rows past the last end give zeros.
+        route_weights: [R], applied where the experts' `weight_on` says.
+    """
+    routing, experts = one_route_each(x, experts, ends, route_weights)
+    options = out, out_dtype, precision, batch_invariant, None, max_scratch_bytes, backend
+    return run_layer(LayerCall(x, x_scale, routing, experts, None, *options))
+
+
+def one_route_each(
+    x: torch.Tensor, experts: Experts, ends: torch.Tensor, route_weights: torch.Tensor | None
+) -> tuple[Routing, Experts]:
+    """Sorted rows as the tokens of a layer with K = 1."""
+    tracing.refuse_jit_trace()
+    checks.check_sorted_rows(x, experts, ends, route_weights)
+    rows = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
+    ids = torch.searchsorted(ends.contiguous(), rows, right=True, out_int32=True)
+    weights = torch.ones_like(rows, dtype=torch.float32) if route_weights is None else route_weights
+    held = experts if experts.placement is None else replace(experts, placement=None)
+    return Routing(ids[:, None], weights[:, None]), held
 
 
 def run_matmul(call: MatmulCall) -> torch.Tensor:

@@ -83,6 +83,19 @@ def check_matmul(call: MatmulCall) -> None:
         raise bad_value("out", "a contiguous tensor", f"strides {call.out.stride()}")
 
 
+def check_sorted_rows(x: torch.Tensor, experts: Experts, ends: torch.Tensor, weights: torch.Tensor | None) -> None:
+    """What a routing is made from. The layer's own check follows."""
+    check_type("experts", experts, Experts)
+    if experts.shared is not None:
+        raise bad_value("experts.shared", "None, as a row is a route and not a token", "a shared expert")
+    device = experts.down.data.device
+    check_tensor("x", x, ("R", experts.hidden_size), INPUTS, device)
+    _check_route_count("x", x.shape[0])
+    check_tensor("ends", ends, (experts.num_experts,), (torch.int32,), device)
+    if weights is not None:
+        check_tensor("route_weights", weights, x.shape[:1], FLOATS, device)
+
+
 def check_route(call: RouteCall) -> None:
     _check_gating(call.gating, "T", "E", None)
     check_choice("backend", call.backend, BACKENDS)

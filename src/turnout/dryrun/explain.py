@@ -61,9 +61,10 @@ class Explanation:
 
 
 def explain(*args: Any, **options: Any) -> Explanation:
-    """Takes the arguments of `moe` or of `apply_experts`, and raises what they would. It launches nothing."""
+    """Takes the arguments of `moe`, `apply_experts` or `grouped_experts`, and raises what they would."""
     routed = "routing" in options or any(isinstance(arg, Routing) for arg in args)
-    call = describe(functional.apply_experts if routed else functional.moe, *args, **options)
+    layer = functional.apply_experts if routed else functional.moe
+    call = describe(functional.grouped_experts if "ends" in options else layer, *args, **options)
     assert isinstance(call, LayerCall)
     trained = trained_inputs(call, [each for each in inputs(call) if each.requires_grad and torch.is_grad_enabled()])
     with torch.no_grad():

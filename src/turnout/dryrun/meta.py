@@ -20,6 +20,7 @@ from ..weights import as_weight, in_stored_order
 _OPERATIONS: dict[Callable[..., Any], tuple[Any, Callable[[Any], None]]] = {
     functional.moe: (LayerCall, checks.check_layer),
     functional.apply_experts: (LayerCall, checks.check_layer),
+    functional.grouped_experts: (LayerCall, checks.check_layer),
     functional.grouped_mm: (MatmulCall, checks.check_matmul),
     functional.route: (RouteCall, checks.check_route),
     functional.plan: (PlanCall, checks.check_plan),
@@ -38,6 +39,11 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     given = bound.arguments
     if "logits" in given:
         given["routing"] = given["gating"] = Gating(*(given[name] for name in Gating._fields))
+    if operation is functional.grouped_experts:
+        routing, experts = functional.one_route_each(
+            *(given[name] for name in ("x", "experts", "ends", "route_weights"))
+        )
+        given |= {"routing": routing, "experts": experts, "shared_scale": None, "status": None}
     if "weight" in given:
         given["weight"] = as_weight("weight", given["weight"])
     kind, check = _OPERATIONS[operation]

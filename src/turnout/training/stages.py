@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends import Activating, ActivationGradients, Layer
+from ..backends import Activating, ActivationGradients, Layer, Matmul
 from ..dispatch import execute
 from ..dispatch.calls import PlanCall
 from ..routing import Routing
@@ -58,6 +58,12 @@ class Stages(NamedTuple):
         rounds = experts.rounding == "deepseek_v4"
         step = self._activating(preactivations, experts.weight_on == "intermediate")._replace(round_to_bf16=rounds)
         steps.activate(step, None, plan)
+        if plan.rows.shape[1] == 1 and out.is_contiguous() and addend is None and down.padded is None and not rounds:
+            weights = self.routing.weights.view(-1) if experts.weight_on == "output" else None
+            down.routes.project_into(  # a token's one route is its output
+                Matmul(step.out, None, down.weight, plan, None, weights, out, self.target.gpu, precision, status)
+            )
+            return preactivations, (*lows, None)
         dtype = torch.bfloat16 if rounds else torch.float32 if precision == "high" else self._outputs_dtype(out)
         parts, low = down.forward(step.out, dtype, precision)
         layer = Layer(self.x, None, self.routing, experts, out, self.target.gpu, status=status, addend=addend)
@@ -91,7 +97,8 @@ class Stages(NamedTuple):
             return None, of_lows
         terms = sum(map(Projection.terms, first, upstreams, of_lows), ())
         parts = first[0].routes.multiply(*terms)
-        return parts if self.experts.weight_on == "input" else first[0].routes.sum_by_token(parts), of_lows
+        x_is_by_route = self.experts.weight_on == "input" or plan.rows.shape[1] == 1
+        return parts if x_is_by_route else first[0].routes.sum_by_token(parts), of_lows
 
     def to_gate_and_up(
         self, plan: Plan, wanted: tuple[PerMatrix, ...], lows: Lows, upstreams: Tensors, of_lows: Lows
