@@ -5,6 +5,7 @@ from .activations import Activation
 from .checkpoints import LoadedLayer, load_experts
 from .convert.prepare import prepare, unprepare
 from .convert.quantization import dequantize, quantize
+from .dryrun import flops as _flops  # it gives PyTorch its formulas
 from .dryrun.explain import Explanation, explain
 from .dryrun.warmup import warmup
 from .functional import apply_experts, grouped_experts, grouped_mm, moe, plan, route

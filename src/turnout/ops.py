@@ -156,7 +156,7 @@ def _flatten(value: Any, leaves: _Leaves) -> None:
             _flatten(getattr(value, field), leaves)
 
 
-def _unflatten(tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str) -> Any:
+def unflatten(tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str) -> Any:
     return _read(iter(nesting.split()), {"tensor": iter(tensors), "int": iter(ints), "float": iter(floats)})
 
 
@@ -182,10 +182,10 @@ def _define(name: str, run: Callable[..., list[torch.Tensor]], fake: Callable[[A
     def on_leaves(
         tensors: list[torch.Tensor], ints: list[int], floats: list[float], nesting: str
     ) -> list[torch.Tensor]:
-        return _run_on(tensors[0], run, _unflatten(tensors, ints, floats, nesting), run is _run_and_keep)
+        return _run_on(tensors[0], run, unflatten(tensors, ints, floats, nesting), run is _run_and_keep)
 
     op = torch.library.custom_op(f"{_NAMESPACE}::{name}", on_leaves, mutates_args=())
-    op.register_fake(lambda *leaves: fake(_unflatten(*leaves)))
+    op.register_fake(lambda *leaves: fake(unflatten(*leaves)))
     op.register_autograd(_backward, setup_context=_save)
     return _Op(op, run)
 
@@ -245,7 +245,7 @@ def _gradients(
 ) -> list[torch.Tensor]:
     """The gradients of the `wanted` tensors of any call, each laid out as `empty_like` would."""
     tensors = [tensor.detach() for tensor in tensors]  # one that was given twice becomes two, with a gradient each
-    call, leaves = _unflatten(tensors, ints, floats, nesting), [tensors[index] for index in wanted]
+    call, leaves = unflatten(tensors, ints, floats, nesting), [tensors[index] for index in wanted]
     gpu, without_autocast = gpu_of(upstream.device), torch.autocast(upstream.device.type, enabled=False)
     with torch.cuda.device_of(upstream), without_autocast, background.ahead_of(call, gpu, leaves):
         return training.gradients(call, leaves, upstream, kept, gpu)

@@ -17,13 +17,13 @@ def layer(call: LayerCall) -> LayerCall:
     return (
         call
         if dtype is None
-        else call._replace(x=call.x.to(dtype), experts=call.experts.map(lambda weight: _cast(weight, dtype)))
+        else call._replace(x=call.x.to(dtype), experts=call.experts.map(lambda weight: cast(weight, dtype)))
     )
 
 
 def matmul(call: MatmulCall) -> MatmulCall:
     dtype = _dtype(call.x, call.weight)
-    return call if dtype is None else call._replace(x=call.x.to(dtype), weight=_cast(call.weight, dtype))
+    return call if dtype is None else call._replace(x=call.x.to(dtype), weight=cast(call.weight, dtype))
 
 
 def _dtype(x: torch.Tensor, weight: Weight) -> torch.dtype | None:
@@ -34,7 +34,7 @@ def _dtype(x: torch.Tensor, weight: Weight) -> torch.dtype | None:
     return torch.get_autocast_dtype(x.device.type) if x.dtype == torch.float32 or not weight.is_quantized else x.dtype
 
 
-def _cast(weight: Weight, dtype: torch.dtype) -> Weight:
+def cast(weight: Weight, dtype: torch.dtype) -> Weight:
     if weight.is_quantized or weight.data.dtype == dtype:
         return weight
     return Weight(weight.data.to(dtype), bias=weight.bias, lora=weight.lora)

@@ -1,8 +1,11 @@
-"""Modules that own their weights, and LoRA for their experts."""
+"""Modules that own their weights, what pre-training them needs, and LoRA for their experts."""
 
 from .adapters import add_lora
+from .balance import RouterStats
+from .balancer import BiasBalancer
+from .expert_parallel import shard_experts
 from .experts import ExpertsModule
 from .moe import MoE
 from .peft_format import load_lora, save_lora
 
-__all__ = ["ExpertsModule", "MoE", "add_lora", "load_lora", "save_lora"]
+__all__ = ["BiasBalancer", "ExpertsModule", "MoE", "RouterStats", "add_lora", "load_lora", "save_lora", "shard_experts"]

@@ -13,6 +13,7 @@ from .distributed import gathered, is_distributed, reshard
 from .experts import ExpertsModule, loras_of
 from .holder import named_projections
 from .hosts import HOSTS, Loras, Site
+from .shards import draw_uniform
 
 # Steps in a module's path that torch.compile, activation checkpointing, FSDP and PEFT add.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer")
@@ -25,6 +26,10 @@ class Factors(torch.nn.Module):
     def __init__(self, lora: Lora) -> None:
         super().__init__()
         self.a, self.b, self.scale = torch.nn.Parameter(lora.a), torch.nn.Parameter(lora.b), lora.scale
+
+    def reset_parameters(self) -> None:
+        draw_uniform(self.a, self.a.shape[2] ** -0.5)
+        torch.nn.init.zeros_(self.b)
 
     def extra_repr(self) -> str:
         return f"rank={self.a.shape[1]}, scale={self.scale}"

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from ..errors import bad_value
 from .distributed_state import watch_state_dicts
 from .hosts import HOSTS
 from .pinned import PinnedDtypes
@@ -63,6 +64,16 @@ def _watch_fsdp() -> None:
 
         return wrapped
 
+    init_shard = FSDPParam._init_sharded_param
+
+    @wraps(init_shard)
+    def leave_parallel_experts(parameter: FSDPParam, whole: Any, *args: Any, **options: Any) -> None:
+        """It would take them for tensor-parallel ones, whose ranks have the same tokens."""
+        if is_sharded(whole) and getattr(parameter._module_info.module, "is_parallel", False):
+            raise bad_value("ignored_params", "what `shard_experts` returned", "a set without those parameters")
+        init_shard(parameter, whole, *args, **options)
+
+    FSDPParam._init_sharded_param = leave_parallel_experts  # type: ignore[method-assign, assignment]
     init_dtypes = FSDPParam.init_dtype_attrs
 
     @wraps(init_dtypes)

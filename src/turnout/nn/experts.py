@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 
 from ..convert.prepare import prepare, unprepare
-from ..convert.quantization import dequantize, quantize
+from ..convert.quantization import dequantize, quantize, quantize_into
+from ..dispatch.autocast import cast
 from ..errors import bad_value, check_choice, check_type
 from ..formats import QUANTIZED, dense
 from ..functional import apply_experts
@@ -15,9 +16,11 @@ from ..tracing import refuse_jit_trace
 from ..unchecked import UncheckedExperts
 from ..weights import Experts, Lora, Weight, has_lora, projections
 from .attachments import check_routes, refuse_hooks
-from .holder import FROZEN, changed_names, meta_like
+from .distributed import on_shards
+from .holder import FROZEN, Tensors, changed_names, meta_like, named_projections
 from .hosts import Loras
 from .members import children_of, has_call_hooks
+from .shards import draw_uniform, expert_group, local, own_experts, placement_of
 from .state import SavedExperts
 
 BlockOption = tuple[int | None, int | None] | None
@@ -31,6 +34,7 @@ class ExpertsModule(SavedExperts):
     """
 
     shared: "ExpertsModule | None"
+    is_parallel = False  # `shard_experts` has spread them over the ranks
 
     def __init__(self, experts: Experts) -> None:
         super().__init__()
@@ -55,13 +59,27 @@ class ExpertsModule(SavedExperts):
     ) -> torch.Tensor:
         """`apply_experts` for x [T, H], and ids and weights [T, K]. The result has the dtype of x, unless told."""
         refuse_jit_trace()
+        if self.is_parallel:
+            return self._across_ranks(x, Routing(expert_ids, weights), self.as_experts(loras), options)
         experts: Any = self._read(loras)
         if experts.placement is None:
             check_routes(self, experts.projections[-1].data.size(0), expert_ids, weights)
         return apply_experts(x, Routing(expert_ids, weights), experts, **{"out_dtype": x.dtype, **options})
 
+    def _across_ranks(self, x: torch.Tensor, routing: Routing, own: Experts, options: dict[str, Any]) -> torch.Tensor:
+        from .. import parallel  # it imports torch.compile, and so Triton
+
+        check_type("x", x, torch.Tensor)
+        if x.dtype in dense.DTYPES:  # FSDP2's policy casts only what it manages
+            own = own.map(lambda weight: cast(weight, x.dtype))
+        group, options = expert_group(self._checked(self._names[0])), {"out_dtype": x.dtype, **options}
+        return parallel.apply_experts(x, routing, own, group=group, exchange="all_to_all", **options)
+
     def as_experts(self, loras: Loras | None = None) -> Experts:
-        """The parameters as they are now, LoRA included, for the functional API. PEFT's layers pass `loras`."""
+        """The parameters as they are now, LoRA included, for the functional API. PEFT's layers pass `loras`.
+
+        After `shard_experts` it is this rank's share.
+        """
         return self._read(loras).build()
 
     def _read(self, loras: Loras | None) -> UncheckedExperts:
@@ -74,7 +92,35 @@ class ExpertsModule(SavedExperts):
         if shared is not None:
             refuse_hooks(shared, "shared", _PARAMETRIZE)
             shared = shared._read(None)
-        return self._unchecked(self._tensors(), self._format, loras_of(self, loras), placement=placement, shared=shared)
+        tensors, loras = self._tensors(), loras_of(self, loras)
+        if self.is_parallel:
+            placement = placement_of(tensors[self._names[0]])
+            tensors = {name: own_experts(tensor) for name, tensor in tensors.items()}
+            loras = {name: Lora(own_experts(each.a), own_experts(each.b), each.scale) for name, each in loras.items()}
+        return self._unchecked(tensors, self._format, loras, placement=placement, shared=shared)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws new weights as `torch.nn.Linear` does, the shared expert's too. Quantised ones are rounded."""
+        if self.shared is not None:
+            self.shared.reset_parameters()
+        for name, weight in named_projections(self.on_meta()).items():
+            bound = weight.shape[2] ** -0.5
+            if weight.is_quantized:
+                self._draw_codes(name, weight.shape[1:], bound)
+            else:
+                draw_uniform(getattr(self, name), bound)
+            if weight.bias is not None:
+                draw_uniform(getattr(self, f"{name}_bias"), bound)
+
+    def _draw_codes(self, name: str, shape: tuple[int, ...], bound: float) -> None:
+        def allocate(held: Tensors) -> Tensors:
+            return {name: (first := next(iter(held.values()))).new_empty(len(first), *shape, dtype=torch.bfloat16)}
+
+        codes = self._codes(name)
+        own = local(draw_uniform(on_shards(allocate, codes)[name], bound))
+        if len(own) and not own.is_meta:
+            quantize_into(self._weight(name, {key: local(each) for key, each in codes.items()}, self._format), own)
 
     def prepare(self) -> Self:
         """`turnout.prepare`, in place."""

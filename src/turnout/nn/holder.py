@@ -79,7 +79,9 @@ class ExpertsHolder(PinnedDtypes):
     def _routed(self) -> Experts:
         """Without the shared expert, the placement and LoRA, for converting them."""
         if any(map(is_sharded, self._tensors().values())):
-            raise NotImplementedError("These experts are sharded: quantise or prepare them before fully_shard")
+            raise NotImplementedError(
+                "These experts are sharded: quantise or prepare them before fully_shard or shard_experts"
+            )
         return self._experts_of(self._tensors(), self._format)
 
     def _experts_of(self, tensors: Tensors, format: str) -> Experts:

@@ -1,4 +1,4 @@
-"""The whole block as a module: the router's projection, the experts, and the load-balancing loss."""
+"""The whole block as a module: the router's projection and the experts."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -6,19 +6,20 @@ from typing import Any, Self
 import torch
 
 from ..activations import Activation
-from ..backends.torch.scores import SCORES
 from ..checkpoints.layer import LoadedLayer, moe_arguments, project
 from ..errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats import dense
 from ..functional import apply_experts, moe, route
-from ..routing import MAX_EXPERTS, Router
+from ..routing import MAX_EXPERTS, Router, Routing
 from ..tracing import refuse_jit_trace
 from ..weights import Experts, Weight
 from .attachments import is_watched
+from .balance import router_stats, tallied
 from .experts import ExpertsModule
 from .fitting import all_or_nothing
 from .members import children_of
 from .pinned import PinnedDtypes
+from .shards import draw_uniform
 
 _CHOICE_BIAS = "e_score_correction_bias"
 
@@ -32,6 +33,8 @@ class MoE(torch.nn.Module):
         choice_bias: adds the buffer `gate.e_score_correction_bias`, for choosing experts but not for weighing them.
         shared_size: the intermediate size of a shared expert, if there is to be one.
     """
+
+    tally: torch.Tensor | None = None  # a `BiasBalancer`'s, whose gradient counts each expert's routes
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class MoE(torch.nn.Module):
 
         def weight(count: int, outputs: int, inputs: int) -> Weight:
             def uniform(*shape: int) -> torch.Tensor:
-                return torch.empty(shape, device=device, dtype=dtype).uniform_(-(inputs**-0.5), inputs**-0.5)
+                return draw_uniform(torch.empty(shape, device=device, dtype=dtype), inputs**-0.5)
 
             return Weight(uniform(count, outputs, inputs), bias=uniform(count, outputs) if bias else None)
 
@@ -95,12 +98,22 @@ class MoE(torch.nn.Module):
         self.norm_weight = None if layer.norm_weight is None else torch.nn.Parameter(layer.norm_weight.detach())
         self.norm_eps = layer.norm_eps
 
+    def reset_parameters(self) -> None:
+        """Draws new weights for all of its parts. With one seed they are the same however the layer is sharded."""
+        for part in self.children():
+            if hasattr(part, "reset_parameters"):
+                part.reset_parameters()  # type: ignore[operator]
+        for factor in self.expert_scale, self.norm_weight:
+            if factor is not None:
+                torch.nn.init.ones_(factor)
+
     def forward(
         self,
         x: torch.Tensor,
         *,
         token_ids: torch.Tensor | None = None,
         return_loss: bool = False,
+        return_stats: bool = False,
         mask: torch.Tensor | None = None,
         **options: Any,
     ) -> Any:
@@ -108,38 +121,54 @@ class MoE(torch.nn.Module):
 
         Args:
             token_ids: [...], for a layer that chooses its experts by token id.
-            return_loss: return (output, load-balancing loss). The loss is E times the sum, over experts, of the share
-                of the routes times the mean share of the score. It is 1 when either is even.
-            mask: bool [...]; the loss counts only tokens where it is true.
+            return_loss: return (output, load-balancing loss).
+            return_stats: return (output, `RouterStats`), which has that loss, the z-loss, the counts and the logits.
+            mask: bool [...]; the losses and the counts, a `BiasBalancer`'s too, take only tokens where it is true.
             options: those of `apply_experts`.
         """
         refuse_jit_trace()
         check_type("x", x, torch.Tensor)
         if x.ndim == 0:
             raise bad_value("x", "shape [..., H]", [])
+        if return_stats:
+            check_choice("return_loss (with return_stats, which has that loss)", return_loss, (False,))
         if mask is not None:
-            check_choice("return_loss (with a mask)", return_loss, (True,))
+            if not return_stats and self.tally is None:
+                check_choice("return_loss (with a mask)", return_loss, (True,))
             check_tensor("mask", mask, x.shape[:-1], (torch.bool,), x.device)
         if token_ids is not None:
             check_tensor("token_ids", token_ids, x.shape[:-1], (torch.int32, torch.int64), x.device)
             token_ids = token_ids.reshape(-1)
 
         # A part is called only if something is attached to it, as one call of `moe` is faster.
-        parts = children_of(self)
+        parts: Any = children_of(self)
         gates = _if_watched(parts["gate"]), _if_watched(parts.get("shared_expert_gate"))
-        calls_experts = is_watched(parts["experts"], ExpertsModule)  # type: ignore[arg-type]
+        is_hooked = is_watched(parts["experts"], ExpertsModule)
+        calls_experts, tally = is_hooked or parts["experts"].is_parallel, self._open_tally()
         arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids, *gates)
-        if not return_loss and not calls_experts:
-            return moe(**arguments, **options).view(x.shape)
+        if not (return_loss or return_stats or calls_experts) and tally is None:
+            return _shaped(moe(**arguments, **options), x.shape, options)
 
         rows, experts, shared_scale = (arguments.pop(name, None) for name in ("x", "experts", "shared_scale"))
         routing = route(**arguments, backend=options.get("backend"))
+        ids, weights = routing.expert_ids, routing.weights
+        if tally is not None:
+            weights = tallied(weights, ids, mask, tally)
         if calls_experts:
-            options = {"out_dtype": None, "shared_scale": shared_scale, **options}
-            y = self.experts(rows, routing.expert_ids, routing.weights, **options).view(x.shape)
+            y = self.experts(rows, ids, weights, **{"out_dtype": None, "shared_scale": shared_scale, **options})
         else:
-            y = apply_experts(rows, routing, experts, shared_scale=shared_scale, **options).view(x.shape)
-        return (y, _balance_loss(arguments["logits"], routing.expert_ids, self.router, mask)) if return_loss else y
+            y = apply_experts(rows, Routing(ids, weights), experts, shared_scale=shared_scale, **options)
+        y = _shaped(y, x.shape, options, is_hooked)
+        if not (return_loss or return_stats):
+            return y
+        stats = router_stats(arguments["logits"], ids, self.router, mask)
+        return y, stats if return_stats else stats.balance_loss
+
+    def _open_tally(self) -> torch.Tensor | None:
+        """None unless this call trains the router."""
+        if self.tally is None or not (self.training and torch.is_grad_enabled() and self.gate.weight.requires_grad):
+            return None
+        return self.tally
 
     @property
     def dummy_inputs(self) -> dict[str, torch.Tensor]:
@@ -198,6 +227,13 @@ class _LogitProjection(PinnedDtypes):
         self.e_score_correction_bias = choice_bias
         self.register_buffer("tid2eid", expert_table)
 
+    def reset_parameters(self) -> None:
+        for tensor in self.weight, self.bias:
+            if tensor is not None:
+                draw_uniform(tensor, self.weight.shape[1] ** -0.5)
+        if self.e_score_correction_bias is not None:
+            self.e_score_correction_bias.zero_()
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return project(x.float(), self.weight, self.bias)
 
@@ -218,12 +254,9 @@ def _if_watched(gate: torch.nn.Module | None) -> torch.nn.Module | None:
     return gate if gate is not None and is_watched(gate, _LogitProjection) else None
 
 
-def _balance_loss(logits: torch.Tensor, ids: torch.Tensor, router: Router, mask: torch.Tensor | None) -> torch.Tensor:
-    tokens, count = logits.shape
-    kept = logits.new_ones(tokens, 1, dtype=torch.bool) if mask is None else mask.reshape(-1, 1)
-    logits = logits.where(kept, 0)  # padding may be NaN
-    scores = SCORES[router.score].log(logits).softmax(1).where(kept, 0).sum(0) / kept.sum().clamp(min=1)
-
-    counted = (kept & (ids >= 0)).flatten().int()
-    routes = counted.new_zeros(count).scatter_add(0, ids.flatten().clamp(min=0).long(), counted)
-    return count * (scores * routes).sum() / routes.sum().clamp(min=1)
+def _shaped(y: torch.Tensor, shape: torch.Size, options: dict[str, Any], is_hooked: bool = False) -> torch.Tensor:
+    """In training it is no view: FSDP2 hooks a module's output, and changing a view in place would drop that hook."""
+    if not y.requires_grad or options.get("out") is not None:
+        return y.view(shape)
+    # As `torch.matmul` does with a result that nothing else refers to. What a hook returns may be saved for autograd.
+    return y.view(shape).clone() if is_hooked else torch.ops.aten._unsafe_view.default(y, shape)
