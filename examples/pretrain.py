@@ -117,6 +117,8 @@ def main(text: Path, folder: Path, steps: int = 200, save_every: int = 100, lear
         raise typer.BadParameter("start this script with torchrun")
     if not text.is_file() or text.stat().st_size <= LENGTH:
         raise typer.BadParameter(f"{text} must be a file of more than {LENGTH} bytes")
+    if folder.is_file():
+        raise typer.BadParameter(f"{folder} is a file, and checkpoints need a folder")
     if EXPERTS % (ranks := int(os.environ["WORLD_SIZE"])):
         raise typer.BadParameter(f"{ranks} ranks cannot share {EXPERTS} experts evenly")
     if save_every < 1:
