@@ -1,80 +1,79 @@
 """The checks of `test_vllm.py`, which run in processes of their own because importing vLLM patches PyTorch."""
 
-import logging
 import os
-from contextlib import contextmanager, nullcontext
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 import turnout
-from support.vllm_layers import DEVICE, HAS_GPU, Layer, fp8, random_experts, unquantized_fused_moe_method
+from support import engine_checks, vllm_layers
+from support.engine_checks import SIZES, as_on, assert_matches_oracle, assert_stays, batch, is_ours
+from support.engine_kinds import DEVICE, KINDS, random_experts
+from support.engine_models import save_model
+from support.vllm_layers import IS_OLDER, EngineArgs, Layer, fused_moe, get_model, quantization, set_current_vllm_config
 from turnout import Activation, Routing, reference, testing
-from turnout.convert.prepare import pack
-from turnout.integrations.vllm import method, mxfp4
 
-SIZES = 6, 256, 256
+COVERED = list(KINDS)[: 4 if IS_OLDER else None]
 
 
-def batch(experts, tokens=9, seed=0):
-    x = testing.random_rows(tokens, experts.hidden_size, device=DEVICE, seed=seed)
-    return 3 * x, testing.random_rows(tokens, experts.num_experts, dtype=torch.float32, device=DEVICE, seed=seed + 1)
+def reloading(way):
+    return mock.patch.dict(os.environ, VLLM_RELOAD_MODE=way)
 
 
-def assert_matches_oracle(layer, experts):
-    assert isinstance(layer.routed.quant_method, method.TurnoutMethod)
-    x, logits = batch(experts)
-    limit = testing.error_limit(experts, precision="fast" if HAS_GPU else "high")
-    testing.assert_rows_close(layer(x, logits), reference.moe(x, logits, layer.router, experts), limit=limit)
+def loads_and_reloads(kind, gpu, way):
+    is_padded = kind in ("mxfp4", "gpt_oss", "compressed_mxfp4", "compressed_nvfp4", "nvfp4", "int4")
+    with reloading(way):
+        engine_checks.loads_and_reloads(vllm_layers, kind, gpu, (6, 224, 160) if is_padded else SIZES)
 
 
-def packing():
-    """Repacks MXFP4 on a CPU too."""
-    return nullcontext() if HAS_GPU else mock.patch.object(mxfp4, "prepare", pack)
+def takes_rows_as(format, kind):
+    from support.vllm_exchanges import exchanging
+
+    for top_k, weight_on in (2, "output"), (1, "input"):
+        experts = random_experts(kind, SIZES, weight_on=weight_on)
+        with exchanging(format, experts.num_experts), as_on("hopper"):
+            options = {"top_k": top_k, "renormalize": False, "apply_router_weight_on_input": weight_on == "input"}
+            layer = Layer(kind, experts, **options).load(experts)
+        assert layer.routed.quant_method.moe_kernel.prepare_finalize.activation_format.name == format
+        assert_matches_oracle(layer, experts)
 
 
-@contextmanager
-def logged():
-    handler = mock.Mock(level=logging.INFO)
-    method.logger.addHandler(handler)
-    lines = []
-    handler.handle.side_effect = lambda record: lines.append(record.getMessage())
-    yield lines
-    method.logger.removeHandler(handler)
+def a_model_loads_and_reloads(folder, kind, way):
+    folder = __import__("pathlib").Path(folder)
+    first, second = (save_model(folder / str(seed), kind, seed) for seed in (0, 1))
+    vllm_layers.start()
+    options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64}
+    with as_on("hopper"), reloading(way), vllm_layers.choosing():
+        config = EngineArgs(model=str(folder / "0"), **options).create_engine_config()
+        with set_current_vllm_config(config):
+            model = get_model(vllm_config=config)
+            assert_layers_match(model, first)
+            before = engine_checks.addresses(model)
+            with vllm_layers.updating(model, config.model_config):
+                model.load_weights(load_file(folder / "1" / "model.safetensors").items())
+    assert engine_checks.addresses(model) == before
+    assert_layers_match(model, second)
 
 
-def loads_and_reloads(kind):
-    sizes = SIZES if kind in ("bf16", "fp8") else (6, 224, 160)  # padded to 256 and 192
-    first, second = (random_experts(kind, sizes, seed=seed) for seed in (0, 1))
-    with logged() as lines, packing():
-        layer = Layer(kind, first).load(first)
-        assert lines == [f"model.layers.3.mlp.experts runs on Turnout, with {first.down.format} weights"]
-        assert_matches_oracle(layer, first)
-        addresses = [parameter.data_ptr() for parameter in layer.routed.parameters()]
-        layer.reload(second)
-        layer.routed.quant_method.process_weights_after_loading(layer.routed)
-    assert [parameter.data_ptr() for parameter in layer.routed.parameters()] == addresses
-    assert_matches_oracle(layer, second)
-
-    if layer.routed.w2_weight.dtype == torch.int32:
-        with pytest.raises(RuntimeError, match="Turnout has repacked this layer's MXFP4 weights"):
-            layer.copy_in(first)
-        assert_matches_oracle(layer, second)
-    else:
-        layer.copy_in(first)
-        assert_matches_oracle(layer, first)
+def assert_layers_match(model, layers):
+    for block, experts in zip(model.model.layers, layers, strict=True):
+        routed, (x, logits) = block.mlp.experts.routed_experts, batch(experts)
+        routing = turnout.route(logits, turnout.Router(2))
+        assert is_ours(routed)
+        y = routed.forward_modular(x, routing.weights, routing.expert_ids)
+        testing.assert_rows_close(y, reference.apply_experts(x, routing, experts))
 
 
-def experts_can_be_rebalanced():
-    experts = random_experts("gpt_oss", SIZES)
-    with packing():
-        layer = Layer("gpt_oss", experts).load(experts)
+def experts_can_be_rebalanced(kind):
+    experts = random_experts(kind, SIZES)
+    with as_on("hopper"):
+        layer = Layer(kind, experts).load(experts)
     x, logits = batch(experts)
     before = layer(x, logits)
     for tensor in layer.routed.get_expert_weights():
-        tensor.copy_(tensor.flip(0))
+        tensor.copy_(tensor.view(torch.uint8).flip(0).view(tensor.dtype))
     testing.assert_rows_close(layer(x, logits.flip(1)), before)
 
 
@@ -88,15 +87,19 @@ def follows_the_layers_options():
         ({"activation": "relu2_no_mul"}, {"activation": "relu2", "layout": "up"}),
         ({"apply_router_weight_on_input": True}, {"weight_on": "input"}),
     ):
-        experts = random_experts("bf16", SIZES, **ours)
-        assert_matches_oracle(Layer("bf16", experts, **theirs).load(experts), experts)
+        for kind in ("bf16",) if IS_OLDER else ("bf16", "nvfp4"):
+            experts = random_experts(kind, SIZES, **ours)
+            assert_matches_oracle(Layer(kind, experts, **theirs).load(experts), experts)
 
 
 def shared_expert_and_scale_count_once():
     experts = random_experts("bf16", SIZES)
     x, logits = batch(experts)
-    options = {"routed_scaling_factor": 2.5, "apply_routed_scale_to_output": True, "shared_experts": torch.nn.Tanh()}
-    layer = Layer("bf16", experts, **options).load(experts)
+    if IS_OLDER:
+        on_output = {"apply_routed_scale_to_output": True}
+    else:
+        on_output = {"routed_scale_mode": fused_moe.config.RoutedScaleMode.OUTPUT}
+    layer = Layer("bf16", experts, routed_scaling_factor=2.5, shared_experts=torch.nn.Tanh(), **on_output).load(experts)
     testing.assert_rows_close(layer(x, logits), 2.5 * reference.moe(x, logits, layer.router, experts) + x.tanh())
 
 
@@ -107,20 +110,18 @@ def padding_adds_nothing():
     routing.expert_ids[0, 1], routing.expert_ids[7:], x[7:] = -1, -1, torch.nan
     y = layer.routed.forward_modular(x, routing.weights, routing.expert_ids)
     testing.assert_rows_close(y, reference.apply_experts(x, routing, experts))
-
-    padding = torch.arange(len(x), device=DEVICE) >= 7
-    routing = turnout.route(logits, layer.router)
-    expected = reference.apply_experts(
-        x, Routing(routing.expert_ids.where(~padding[:, None], -1), routing.weights), experts
-    )
-    with mock.patch.dict(os.environ, VLLM_MOE_SKIP_PADDING="1"):
-        testing.assert_rows_close(layer(x, logits, is_padding=padding), expected)
+    if IS_OLDER:  # later, the router marks padding
+        padding = torch.arange(len(x), device=DEVICE) >= 7
+        routing = turnout.route(logits, layer.router)
+        routing = Routing(routing.expert_ids.where(~padding[:, None], -1), routing.weights)
+        with mock.patch.dict(os.environ, VLLM_MOE_SKIP_PADDING="1"):
+            testing.assert_rows_close(layer(x, logits, is_padding=padding), reference.apply_experts(x, routing, experts))
 
 
-def ranks_add_up(kind, expert_parallel):
+def ranks_add_up(kind, expert_parallel, way):
     sizes = (6, 256, 160) if kind == "gpt_oss" and not expert_parallel else SIZES  # 96 and 64 channels, both padded
     first, experts = (random_experts(kind, sizes, seed=seed) for seed in (0, 1))
-    with packing():
+    with as_on("hopper"), reloading(way):
         layer = Layer(kind, first, parallel={"enable_expert_parallel": expert_parallel}).load(first)
         layer.reload(experts)
     held = layer.routed.local_num_experts, layer.routed.intermediate_size_per_partition
@@ -128,61 +129,52 @@ def ranks_add_up(kind, expert_parallel):
     assert_matches_oracle(layer, experts)
 
 
+def shares_may_cut_fp8_blocks():
+    experts = random_experts("fp8", (6, 256, 384))
+    layer = Layer("fp8", experts).load(experts)
+    assert layer.routed.quant_method.turnout_parameters.experts().down.block == (64, 64)
+    assert_matches_oracle(layer, experts)
+
+
 def data_parallel_ranks_keep_their_own_tokens():
     experts, counts = random_experts("bf16", SIZES), [5, 2]
     x, logits = batch(experts, counts[dist.get_rank()], seed=2 * dist.get_rank())
-    parallel = {"data_parallel_size": 2, "enable_expert_parallel": True}
-    layer = Layer("bf16", experts, parallel=parallel).load(experts)
-    assert isinstance(layer.routed.quant_method, method.TurnoutMethod) and layer.routed.local_num_experts == 3
-    y = layer(x, logits, num_tokens_across_dp=torch.tensor(counts))
-    testing.assert_rows_close(y, reference.moe(x, logits, layer.router, experts))
-    with logged() as lines:
-        Layer("bf16", experts, parallel=parallel | {"all2all_backend": "flashinfer_nvlink_two_sided"})
-    assert lines[0].endswith("stays with vLLM: its tokens are exchanged by flashinfer_nvlink_two_sided")
+    for expert_parallel in (True, False):
+        parallel = {"data_parallel_size": 2, "enable_expert_parallel": expert_parallel}
+        layer = Layer("bf16", experts, parallel=parallel | {"all2all_backend": "allgather_reducescatter"}).load(experts)
+        assert is_ours(layer.routed) and layer.routed.local_num_experts == (3 if expert_parallel else 6)
+        y = layer(x, logits, num_tokens_across_dp=torch.tensor(counts))
+        testing.assert_rows_close(y, reference.moe(x, logits, layer.router, experts))
+    exchange = "flashinfer_nvlink_two_sided" if IS_OLDER else "moonep"
+    parallel = {"data_parallel_size": 2, "enable_expert_parallel": True, "all2all_backend": exchange}
+    assert_stays(vllm_layers, "bf16", experts, f"its tokens are exchanged by {exchange}", parallel=parallel)
 
 
 def uncovered_layers_stay():
     experts = random_experts("bf16", SIZES)
-    subclass = type("Subclass", (unquantized_fused_moe_method.UnquantizedFusedMoEMethod,), {})
-    other = mock.Mock(get_quant_method=lambda layer, prefix: subclass(layer.moe_config))
+    subclass = type("Subclass", (fused_moe.UnquantizedFusedMoEMethod,), {})
+    other = mock.Mock(get_quant_method=lambda layer, _: subclass(layer.moe_config), online_quantization_config=None)
+    per_tensor = quantization(KINDS["fp8"].config | {"weight_block_size": None})
+    int8 = quantization(KINDS["gptq"].config | {"bits": 8})
     for kind, options, reason in (
         ("bf16", {"activation": "gelu"}, "its activation is gelu,"),
         ("bf16", {"activation": "gelu_tanh", "swiglu_limit": 3.0}, "its activation is gelu_tanh, with limit 3.0"),
-        ("fp8", {"quant_config": fp8.Fp8Config(True)}, "its FP8 weights have one scale per tensor"),
+        ("fp8", {"quant_config": per_tensor}, "its FP8 weights have one scale per tensor"),
+        ("gptq", {"quant_config": int8}, "those of AutoGPTQMoEMethod" if IS_OLDER else "integers of 8 bits"),
+        ("mxfp4", {"activation": "swigluoai"}, "the order of gate and up is not known"),
         ("bf16", {"quant_config": other}, "its weights are those of Subclass"),
         ("bf16", {"configure": lambda c: setattr(c.kernel_config, "moe_backend", "triton")}, "asks for triton"),
         ("bf16", {"configure": lambda c: setattr(c, "lora_config", mock.Mock())}, "LoRA is enabled"),
     ):
-        with logged() as lines:
-            layer = Layer(kind, experts, **options)
-        assert not isinstance(layer.routed.quant_method, method.TurnoutMethod)
-        assert len(lines) == 1 and lines[0].startswith("model.layers.3.mlp.experts stays with vLLM: ")
-        assert reason in lines[0] and not layer.config.additional_config
+        assert not assert_stays(vllm_layers, kind, experts, reason, **options).config.additional_config
 
 
 def compiled_graphs_are_kept_apart():
     experts = random_experts("bf16", SIZES)
-    assert len({Layer("bf16", experts, plugin=plugin).config.compute_hash() for plugin in (False, True, True)}) == 2
+    configs = [Layer("bf16", experts, plugin=plugin).config for plugin in (False, True, True)]
+    assert len({str(each.compute_hash() if IS_OLDER else each.compile_factors()) for each in configs}) == 2
 
 
-def matches_stock_in_a_graph(kind):
-    first, second = (random_experts(kind, (8, 256, 256), seed=seed) for seed in (0, 1))
-    ours, stock = Layer(kind, first).load(first), Layer(kind, second, plugin=False).load(second)
-    x, logits = batch(first)
-    ours(x, logits)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        ours(x, logits)
-        torch.cuda.synchronize()
-    routing, ran = turnout.route(logits, ours.router), {event.key for event in profile.key_averages()}
-    assert set(turnout.explain(x, routing, turnout.prepare(first)).kernels) <= ran, ran
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        y = ours(x, logits)
-    ours.reload(second)
-    for old, new in zip((x, logits), batch(first, seed=7), strict=True):
-        old.copy_(new)
-    graph.replay()
-    limit = testing.error_limit(second)
-    testing.assert_rows_close(y, reference.moe(x, logits, ours.router, second), limit=limit)
-    testing.assert_rows_close(y, stock(x, logits), limit=2 * limit)  # each may be off by the limit
+def follows_a_reload_in_a_graph(kind, way):
+    with reloading(way):
+        engine_checks.follows_a_reload_in_a_graph(vllm_layers, kind)

@@ -3,18 +3,18 @@
 import os
 import sys
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import lru_cache
-from pathlib import Path
-from types import ModuleType
+from importlib import import_module
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import vllm.platforms
-from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
 class NoGpu(Platform):
@@ -24,51 +24,44 @@ class NoGpu(Platform):
 
     @classmethod
     def get_device_communicator_cls(cls):
-        return "vllm_layers.Communicator"
+        return f"{__name__}.Communicator"
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_, **__):
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"  # built for a model, but never called
 
 
 if not HAS_GPU:
     vllm.platforms._current_platform = NoGpu()
-if not any(Path(vllm.__file__).parent.glob("vllm_flash_attn/*.so")):  # imported beside the MoE layer, but not used
-    sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = ModuleType("_vllm_fa2_C")
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"  # or vLLM requantises FP8 weights
 
 from vllm import distributed
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.engine.arg_utils import EngineArgs  # noqa: F401
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe import FusedMoE, RoutedExperts, unquantized_fused_moe_method
+from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe import config as moe_config
-from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as oracle
-from vllm.model_executor.layers.quantization import fp8, mxfp4
-from vllm.model_executor.model_loader import reload
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import get_model, reload  # noqa: F401
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from turnout import (
-    Router,
-    reference,
-    testing,
-)
-from turnout.integrations.vllm import (
-    coverage,
-    register,
-)
+from support.engine_kinds import DEVICE, KINDS, checkpoint, gpt_oss_share
+from turnout import Router, reference
+from turnout.integrations.vllm import coverage, register
 
-STOCK_CHOICE = RoutedExperts._get_quant_method
-_BLOCKS = {"is_checkpoint_fp8_serialized": True, "weight_block_size": [128, 128]}
-GPT_OSS = {"activation": "gpt_oss", "layout": "interleaved", "bias": True}
-# For random_experts, vLLM's quantisation, and for its layer.
-KINDS = {
-    "bf16": ({}, lambda: None, {}),
-    "fp8": ({"format": "fp8_block"}, lambda: fp8.Fp8Config(**_BLOCKS), {}),
-    "mxfp4": ({"format": "mxfp4"}, lambda: fp8.Fp8Config(**_BLOCKS, store_dtype="mxfp4"), {}),
-    "gpt_oss": ({"format": "mxfp4", **GPT_OSS}, mxfp4.GptOssMxfp4Config, {"activation": "swigluoai", "has_bias": True}),
-}
+IS_OLDER = not hasattr(fused_moe.oracle.base, "make_moe_kernel")
+LOGGER, PREFIX = "vllm.turnout", "model.layers.3.mlp.experts"
+_STOCK_CHOICE = RoutedExperts._get_quant_method
+_METHODS = {"mxfp4": "gpt_oss_mxfp4", "gptq": "auto_gptq", "awq": "auto_awq", "modelopt": "modelopt_fp4"}
+_MODEL = SimpleNamespace(dtype=torch.bfloat16, quantization=None, word_embeddings_untied_by_checkpoint=False)
 
 
 class Communicator(CpuCommunicator):
-    """With the two collectives of data parallelism that vLLM has only for GPUs."""
+    """With the collectives of data parallelism that vLLM has only for GPUs."""
 
     def all_gatherv(self, tensors, dim, sizes):
         everyone = [None] * self.world_size
@@ -79,76 +72,78 @@ class Communicator(CpuCommunicator):
         return self.all_reduce(tensor).split(sizes, dim)[self.rank_in_group]
 
 
-def random_experts(kind, sizes, **options):
-    return testing.random_experts(*sizes, device=DEVICE, **KINDS[kind][0] | options)
+def quantization(config):
+    method = config and config["quant_method"]
+    return config and get_quantization_config(_METHODS.get(method, method)).from_config(deepcopy(config))
 
 
 class Layer:
     def __init__(self, kind, experts, *, top_k=2, plugin=True, parallel=None, configure=None, **options):
-        self.kind, self.router, self.config = kind, Router(top_k), _config(**parallel or {})
-        _start(self.config.parallel_config.data_parallel_size)
+        self.kind, self.config = kind, _config(**parallel or {})
+        self.router = Router(top_k, renormalize=options.get("renormalize", True))
+        start(self.config.parallel_config.data_parallel_size)
         if configure is not None:
             configure(self.config)
-        options = {"quant_config": KINDS[kind][1](), "params_dtype": torch.bfloat16} | KINDS[kind][2] | options
+        if kind == "gpt_oss":
+            options |= {"activation": "swigluoai", "has_bias": True}
+        if experts.layout == "up":
+            options["ckpt_names"] = "up_proj", "down_proj", "" if IS_OLDER else None
         if not HAS_GPU:
             options["custom_routing_function"] = self._route_without_kernels
         sizes = experts.num_experts, top_k, experts.hidden_size, experts.intermediate_size
-        with set_current_vllm_config(self.config), DEVICE, _choosing(plugin):
-            self.runner = FusedMoE(*sizes, prefix="model.layers.3.mlp.experts", **options)
+        with set_current_vllm_config(self.config), DEVICE, choosing(plugin):
+            options = {"quant_config": quantization(KINDS[kind].config), "params_dtype": torch.bfloat16} | options
+            make = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+            self.runner = make(*sizes, prefix=PREFIX, **options)
             reload.record_metadata_for_reloading(self.runner)
         self.routed = self.runner.routed_experts
 
     def load(self, experts):
         with set_current_vllm_config(self.config):
             self.copy_in(experts)
-            self.routed.quant_method.process_weights_after_loading(self.routed)
-            self.runner.maybe_init_modular_kernel()
+            self.process()
+            if hasattr(self.runner, "maybe_init_modular_kernel"):
+                self.runner.maybe_init_modular_kernel()
         return self
 
-    def reload(self, experts):
-        """What vLLM does when a trainer sends it new weights."""
+    def process(self):
         with set_current_vllm_config(self.config):
-            reload.initialize_layerwise_reload(self.runner)
+            process_weights_after_loading(self.runner, _MODEL, DEVICE)
+
+    def reload(self, experts):
+        with set_current_vllm_config(self.config), updating(self.runner, _MODEL):
             self.copy_in(experts)
-            reload.finalize_layerwise_reload(self.runner, None)
 
     def copy_in(self, experts):
-        scale = "weight_scale_inv" if experts.down.format == "fp8_block" else "weight_scale"
-        for stem, weight in (("w13", experts.gate_up), ("w2", experts.down)):
-            for leaf, tensor in (("weight", weight.data), (scale, weight.scale), ("bias", weight.bias)):
-                if tensor is not None:
-                    self._copy_tensor(f"{stem}_{leaf}", tensor)
+        if self.kind != "gpt_oss":
+            return list(self.runner.load_weights(checkpoint(self.kind, experts)))
+        moe, places = self.routed.moe_config, self.routed.expert_map
+        held = slice(None) if places is None else places >= 0
+        for name, tensor in gpt_oss_share(experts, held=held, rank=moe.tp_rank, ranks=moe.tp_size):
+            parameter = getattr(self.routed, name)
+            parameter.weight_loader(parameter, tensor, name, None, None)
 
     def __call__(self, x, logits, **context):
         with torch.inference_mode(), set_forward_context(None, self.config, num_tokens=len(x), **context):
             return self.runner(x, logits)
 
-    def _copy_tensor(self, name, tensor):
-        def load(part, shard, expert):
-            parameter = getattr(self.routed, name)
-            parameter.weight_loader(parameter, part, name, shard, expert)
-
-        if self.kind == "gpt_oss":
-            return load(self._gpt_oss_part(name, tensor), None, None)
-        for expert, matrix in enumerate(tensor):
-            shards = ("w2",) if name.startswith("w2") else ("w1", "w3")[: 1 + self.routed.activation.is_gated]
-            for shard, part in zip(shards, matrix.chunk(len(shards)), strict=True):
-                load(part, shard, expert)
-
-    def _gpt_oss_part(self, name, tensor):
-        """That model cuts each rank's part itself, in whole groups of 32 channels."""
-        moe, places = self.routed.moe_config, self.routed.expert_map
-        if places is not None:
-            return tensor[places >= 0]
-        if name == "w2_bias":
-            return tensor * (moe.tp_rank == 0)
-        axis = 1 if name.startswith("w13") else 2
-        groups = tensor.unflatten(axis, (moe.intermediate_size // 32, -1))
-        return groups.chunk(moe.tp_size, axis)[moe.tp_rank].flatten(axis, axis + 1)
-
     def _route_without_kernels(self, gating_output, **_):
         routing = reference.route(gating_output, self.router)
         return routing.weights.float(), routing.expert_ids.int()
+
+
+@contextmanager
+def updating(model, model_config):
+    """What vLLM does around a trainer's new weights, layer by layer or directly."""
+    if IS_OLDER:
+        reload.initialize_layerwise_reload(model)
+        yield
+        reload.finalize_layerwise_reload(model, model_config)
+    else:
+        reload.start_reload(model)
+        assert reload.direct.direct_reload_active(model) == (os.environ.get("VLLM_RELOAD_MODE") == "direct")
+        yield
+        reload.finish_reload(model, model_config, DEVICE)
 
 
 def _config(**parallel):
@@ -156,11 +151,12 @@ def _config(**parallel):
     vars(config.parallel_config).update(parallel)  # afterwards, as the process group is there already
     if config.parallel_config.data_parallel_size > 1:
         config.parallel_config.data_parallel_rank = dist.get_rank()
+    config.scheduler_config.max_num_batched_tokens = 4096
     return config
 
 
 @lru_cache(maxsize=1)
-def _start(data_parallel):
+def start(data_parallel=1):
     with mock.patch.dict(os.environ, TURNOUT_VLLM="1"):
         register()
     with set_current_vllm_config(_config()):
@@ -173,19 +169,28 @@ def _start(data_parallel):
 
 
 @contextmanager
-def _choosing(plugin):
+def choosing(plugin=True):
     with ExitStack() as patches:
+        oracle = import_module(f"{fused_moe.__name__}.oracle.mxfp4")
         patches.enter_context(mock.patch.object(oracle, "_user_moe_activation_override", lambda: None))  # needs a model
         if not plugin:
-            patches.enter_context(mock.patch.object(RoutedExperts, "_get_quant_method", STOCK_CHOICE))
+            patches.enter_context(mock.patch.object(RoutedExperts, "_get_quant_method", _STOCK_CHOICE))
         if not HAS_GPU:  # vLLM has no kernel to choose, and Turnout has its PyTorch backend
             patches.enter_context(mock.patch.object(coverage, "_check_device"))
             patches.enter_context(mock.patch.object(moe_config, "current_platform"))  # it wants a gate, on a CPU
-            for module, name in (
-                (unquantized_fused_moe_method, "select_unquantized_moe_backend"),
-                (fp8, "select_fp8_moe_backend"),
-                (mxfp4, "select_mxfp4_moe_backend"),
-                (mxfp4, "select_deepseek_v4_mxfp4_moe_backend"),
-            ):
-                patches.enter_context(mock.patch.object(module, name, return_value=(None, mock.Mock())))
+            patches.enter_context(mock.patch.object(NoGpu, "get_device_capability", return_value=DeviceCapability(9, 0)))
+            patches.enter_context(mock.patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"))
+            for module, name in _choosers():
+                patches.enter_context(mock.patch.object(module, name, return_value=(mock.Mock(), mock.Mock)))
         yield
+
+
+@lru_cache(maxsize=1)
+def _choosers():
+    """Each place where a method has imported one of vLLM's `select_*_moe_backend`."""
+    folder = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
+    get_quantization_config("fp8")
+    for scheme in () if IS_OLDER else ("w8a8_fp8", "wna16", "w4a4_nvfp4"):
+        import_module(f"{folder}.compressed_tensors_moe_{scheme}")
+    modules = [module for name, module in sys.modules.items() if name.startswith("vllm.model_executor.layers.")]
+    return [(each, name) for each in modules for name in vars(each) if name.startswith("select_") and name.endswith("moe_backend")]

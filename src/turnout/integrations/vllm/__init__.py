@@ -1,34 +1,37 @@
 """A vLLM plugin. With `TURNOUT_VLLM=1`, Turnout computes the routed experts of every MoE layer that it covers."""
 
-import os
 from functools import cache
 
-from ...errors import check_choice
+from ..serving.plugin import Engine, is_switched_on
 
 __all__ = ["register"]
-
-_SWITCH, _VERSION = "TURNOUT_VLLM", "0.26"
 
 
 def register() -> None:
     """vLLM calls this in each of its processes, wherever Turnout is installed. Unless switched on, it does nothing."""
-    setting = os.environ.get(_SWITCH) or "0"
-    check_choice(_SWITCH, setting, ("0", "1"))
-    if setting == "1":
+    if is_switched_on("TURNOUT_VLLM"):
         _install()
 
 
 @cache
 def _install() -> None:
     import vllm
+    from vllm.logger import init_logger
 
-    if vllm.__version__.split(".")[:2] != _VERSION.split("."):
-        raise RuntimeError(f"{_SWITCH}=1: expected vLLM {_VERSION}, got {vllm.__version__}")
+    # vLLM prints only the loggers under its own.
+    engine = Engine("vLLM", vllm.__version__, ("0.26", "0.35"), init_logger("vllm.turnout"))
+    with engine.installing():
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+        from vllm.model_executor.layers.fused_moe.oracle import base
 
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
+        from .method import check_release, take_over
 
-    from .method import choose_method
+        if hasattr(base, "make_moe_kernel"):
+            from .modular import ModularMethod as Method
+        else:
+            from .older import OlderMethod as Method  # type: ignore[assignment]
+        check_release(Method)
 
-    # A replacement class would miss the models that subclass RoutedExperts, and only one plugin can register one.
-    stock = RoutedExperts._get_quant_method
-    RoutedExperts._get_quant_method = lambda layer, *args: choose_method(layer, stock(layer, *args))
+        # A replacement class would miss the models that subclass RoutedExperts, and only one plugin can register one.
+        stock = RoutedExperts._get_quant_method
+        RoutedExperts._get_quant_method = lambda layer, *args: take_over(layer, stock(layer, *args), Method, engine)

@@ -1,107 +1,84 @@
 """Turnout as one of vLLM's MoE methods. vLLM still creates and loads the weights, routes, and talks to other ranks."""
 
+from collections.abc import Collection
 from typing import Any
 
-import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.forward_context import get_forward_context, is_forward_context_available
-from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
 
-from ...dryrun.warmup import warmup
-from ...formats import PACKED, packed_name
-from ...functional import apply_experts
-from ...routing import Routing
-from ...weights import Experts, Placement, Weight
-from . import mxfp4
-from .coverage import NotCovered, Recipe, recipe_for
+from ...formats.strips import GRANULE
+from ..serving.parameters import STEMS, ExpertParameters
+from ..serving.plugin import Engine, overridden, require
+from ..serving.running import LayerRunner
+from .coverage import Storages, recipe_for
 
-logger = init_logger("vllm.turnout")  # vLLM prints only the loggers under its own
-
-_warmed_up: set[object] = set()
+_ADVICE = (
+    "Update them through vLLM's reload_weights, or between initialize_layerwise_reload and finalize_layerwise_reload."
+)
 
 
-def choose_method(layer: RoutedExperts, stock: FusedMoEMethodBase) -> FusedMoEMethodBase:
-    try:
-        recipe = recipe_for(layer, stock)
-    except NotCovered as reason:
-        logger.warning("%s stays with vLLM: %s", layer.layer_name, reason)
+class TurnoutMethod:
+    """What every release's method overrides. It is mixed into the method that vLLM chose."""
+
+    STORAGES: Storages
+    EXCHANGES: Collection[str]
+    moe: FusedMoEConfig
+    turnout_parameters: ExpertParameters
+    run_turnout: LayerRunner
+
+    supports_eplb = True
+    is_monolithic = skip_forward_padding = has_unpadded_output = False
+    accepts_quantized_input = supports_pre_processed_weights = False
+
+    def maybe_roundup_sizes(self, *sizes_and_options: Any) -> tuple[int, int]:
+        """For the exchange of tokens, and then for `prepare`."""
+        hidden, intermediate = FusedMoEMethodBase.maybe_roundup_sizes(self, *sizes_and_options)
+        step = GRANULE if self.turnout_parameters.recipe.down.can_be_prepared else 1
+        return hidden + -hidden % step, intermediate + -intermediate % step
+
+    def create_weights(self, layer: RoutedExperts, **options: Any) -> None:
+        super().create_weights(layer=layer, **options)  # type: ignore[misc]
+        unpadded = self.moe.hidden_dim_unpadded, self.moe.intermediate_size_per_partition_unpadded
+        if (self.moe.hidden_dim, self.moe.intermediate_size_per_partition) != unpadded:
+            for parameter in layer.parameters(recurse=False):
+                if parameter.ndim == 3:  # no loader writes to the padding
+                    parameter.data.zero_()
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        def is_elsewhere(
+            param: Any, loaded_weight: Any, weight_name: str, shard_id: str, expert_id: Any, **_: Any
+        ) -> bool:
+            """A reload converts once this rank's experts are in, and those of other ranks may still be to come."""
+            return expert_id is not None and layer.expert_map_manager.map_global_to_local(expert_id) == -1
+
+        # GPTQ's method has room for biases whatever the model says, and uses those that get loaded.
+        loaded = getattr(layer, "_loaded_expert_biases", ())
+        biases = {stem: name for stem in STEMS if hasattr(layer, name := f"{stem}_bias")}
+        self.turnout_parameters.convert({stem: name for stem, name in biases.items() if self.moe.has_bias or name in loaded})
+        self.turnout_parameters.guard_loaders(_ADVICE, is_elsewhere)
+
+
+def check_release(overrides: type[TurnoutMethod]) -> None:
+    require(FusedMoEMethodBase, *(name for name, value in vars(overrides).items() if callable(value)))
+    require(FusedMoEMethodBase, "maybe_roundup_sizes", "create_weights", "process_weights_after_loading")
+    require(FusedMoEMethodBase, "supports_eplb", "is_monolithic", "skip_forward_padding", "has_unpadded_output")
+    require(envs, "VLLM_BATCH_INVARIANT")
+
+
+def take_over(
+    layer: RoutedExperts, stock: FusedMoEMethodBase, overrides: type[TurnoutMethod], engine: Engine
+) -> FusedMoEMethodBase:
+    recipe = engine.choose(layer.layer_name, lambda: recipe_for(layer, stock, overrides.STORAGES, overrides.EXCHANGES))
+    if recipe is None:
         return stock
-    logger.info("%s runs on Turnout, with %s weights", layer.layer_name, recipe.format)
     # vLLM's padding is traced into its compiled graphs, and this is part of the key under which it caches them.
     extras = get_current_vllm_config().additional_config
     if isinstance(extras, dict):
         extras["turnout"] = True
-    return TurnoutMethod(stock, recipe)
-
-
-class TurnoutMethod(FusedMoEMethodBase):
-    """Holds no tensor: each call reads the layer's parameters, so it sees whatever has been done to them."""
-
-    supports_eplb = True
-
-    def __init__(self, stock: FusedMoEMethodBase, recipe: Recipe) -> None:
-        super().__init__(stock.moe)
-        self._stock, self._recipe = stock, recipe
-        self._is_padded = packed_name(recipe.format) in PACKED
-
-    def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *_: Any) -> tuple[int, int]:
-        if self._is_padded:
-            return mxfp4.padded(hidden_size), mxfp4.padded(intermediate_size)
-        return hidden_size, intermediate_size
-
-    def create_weights(self, *args: Any, **options: Any) -> None:
-        self._stock.create_weights(*args, **options)
-
-    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
-        """Only vLLM's own kernels need one."""
-
-    def maybe_make_prepare_finalize(self, routing_tables: object = None) -> None:
-        """Without one, vLLM's runner gathers and scatters the tokens of data-parallel ranks itself."""
-
-    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        experts = self._experts(layer)
-        if self._is_padded and not mxfp4.is_repacked(layer):
-            mxfp4.repack(layer, experts)
-
-    def apply(
-        self, layer: RoutedExperts, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
-    ) -> torch.Tensor:
-        """The other arguments concern the shared expert, which vLLM's runner computes."""
-        arguments = x, Routing(self._without_padding(topk_ids), topk_weights), self._experts(layer)
-        invariant = bool(envs.VLLM_BATCH_INVARIANT)
-        sizes = layer.w2_weight.shape, layer.global_num_experts, topk_ids.shape[1]
-        options = x.dtype, self.moe.has_bias, layer.apply_router_weight_on_input, layer.expert_map is None
-        kind = self._recipe, sizes, options
-        if kind not in _warmed_up and len(x):  # in vLLM's profiling run, so that no request waits for the compiler
-            most = self.moe.max_num_tokens * self.moe.dp_size
-            warmup(apply_experts, *arguments, batch_invariant=invariant, max_tokens=most, progress=False)
-            _warmed_up.add(kind)
-        return apply_experts(*arguments, batch_invariant=invariant)
-
-    def _without_padding(self, ids: torch.Tensor) -> torch.Tensor:
-        gathered = self.moe.dp_size > 1 or self.moe.is_sequence_parallel  # the mask is of this rank's rows only
-        if gathered or not (envs.VLLM_MOE_SKIP_PADDING and is_forward_context_available()):
-            return ids
-        padding = get_forward_context().is_padding
-        return ids if padding is None else ids.masked_fill(padding[: len(ids), None], -1)
-
-    def _experts(self, layer: RoutedExperts) -> Experts:
-        format, scale, block, activation, layout = self._recipe
-        if mxfp4.is_repacked(layer):
-            format = packed_name(format)
-
-        def weight(stem: str) -> Weight:
-            scales = getattr(layer, f"{stem}_{scale}") if scale else None
-            bias = getattr(layer, f"{stem}_bias") if self.moe.has_bias else None
-            return Weight(getattr(layer, f"{stem}_weight"), format, scale=scales, bias=bias, block=block)
-
-        return Experts(
-            weight("w13"),
-            weight("w2"),
-            activation=activation,
-            layout=layout,
-            weight_on="input" if layer.apply_router_weight_on_input else "output",
-            placement=None if layer.expert_map is None else Placement(map=layer.expert_map),
-        )
+    method, invariant = overridden(stock, overrides), bool(envs.VLLM_BATCH_INVARIANT)
+    method.turnout_parameters = ExpertParameters(layer, recipe)
+    method.run_turnout = LayerRunner(method.turnout_parameters, engine.logger, batch_invariant=invariant)
+    # These followed from the kernel that vLLM chose. Some models look at its class, and then count on that kernel.
+    method.experts_cls, method.use_global_sf = None, False
+    return method

@@ -1,0 +1,125 @@
+"""An engine's layer, whose parameters are converted for Turnout's kernels in the memory that they already have.
+
+Captured graphs go on reading those addresses, and the engine goes on moving, offloading and reloading those objects.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+
+from ...convert.prepare import prepare, unprepare
+from ...formats.parts import Block
+from ...weights import Experts, Placement, Weight, projections
+from .recipe import Recipe
+
+STEMS = "w13", "w2"
+
+
+class _Form(NamedTuple):
+    """Which parameter has each tensor of a weight."""
+
+    format: str
+    names: dict[str, str]
+    shape: torch.Size  # of the codes
+    block: Block | None
+
+
+class ExpertParameters:
+    """Holds no tensor: each call reads the layer's parameters, so it sees whatever has been done to them."""
+
+    def __init__(self, layer: torch.nn.Module, recipe: Recipe) -> None:
+        self.layer, self.recipe = layer, recipe
+        self._storages = dict(zip(STEMS, (recipe.gate_up, recipe.down), strict=True))
+        self._forms: list[_Form] = []
+
+    @property
+    def is_converted(self) -> bool:
+        """Converted codes are kept flat. A reload gives them back their three axes, without telling the plugin."""
+        return self._tensor(f"w2_{self.recipe.down.leaves[0]}").ndim == 2
+
+    def experts(self, placement: Placement | None = None) -> Experts:
+        if not self._forms:
+            raise RuntimeError("The layer was called before process_weights_after_loading")
+        weights = []
+        for form in self._forms:
+            tensors: dict[str, Any] = {field: self._tensor(name) for field, name in form.names.items()}
+            weights.append(Weight(tensors.pop("data").view(form.shape), form.format, block=form.block, **tensors))
+        return self._as_experts(weights, placement)
+
+    def as_loaded(self) -> Experts:
+        """Without the biases."""
+        return self._as_experts(
+            storage.read({leaf: self._tensor(f"{stem}_{leaf}") for leaf in storage.leaves})
+            for stem, storage in self._storages.items()
+        )
+
+    def convert(self, biases: Mapping[str, str]) -> None:
+        """After every load. `biases` has the parameter's name for each stem that has one."""
+        if self.is_converted:
+            return
+        self._forms = []
+        for (stem, storage), weight in zip(self._storages.items(), projections(prepare(self.as_loaded())), strict=True):
+            tensors, loaded = weight.tensors(), [f"{stem}_{leaf}" for leaf in storage.leaves]
+            # Zero points and global scales get new parameters, so that `restore` finds the loaded ones unchanged.
+            names = dict(
+                zip(tensors, [*loaded[:2], *(f"{stem}_turnout_{each}" for each in [*tensors][2:])], strict=True)
+            )
+            if weight.data.dtype != self._tensor(loaded[0]).dtype or len(tensors) > 2 or weight.data.ndim > 3:
+                for field, tensor in (tensors | {"data": weight.data.flatten(1)}).items():
+                    self._put(names[field], tensor)
+            if stem in biases:
+                names["bias"] = biases[stem]
+            self._forms.append(_Form(weight.format, names, weight.data.shape, weight.block))
+
+    def restore(self) -> None:
+        """The exact inverse of `convert`, so that a load may leave out any tensor."""
+        if self.is_converted:
+            weights = projections(unprepare(self.experts()))
+            for (stem, storage), weight in zip(self._storages.items(), weights, strict=True):
+                for leaf, tensor in storage.write(weight).items():
+                    self._put(f"{stem}_{leaf}", tensor)
+
+    def guard_loaders(self, advice: str, is_elsewhere: Callable[..., bool] = lambda *_, **__: False) -> None:
+        """A loader will raise where it would write to converted weights. `is_elsewhere` takes its arguments."""
+
+        def guarded(loader: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(loader)
+            def load(*args: Any, **options: Any) -> Any:
+                if self.is_converted and not is_elsewhere(*args, **options):
+                    raise RuntimeError(
+                        f"Turnout has repacked this layer's {self.recipe}, so a checkpoint's tensors cannot be copied "
+                        f"straight in. {advice}"
+                    )
+                return loader(*args, **options)
+
+            vars(load)["is_guarded"] = True
+            return load
+
+        loaded = [f"{stem}_{leaf}" for stem, storage in self._storages.items() for leaf in storage.leaves]
+        biases = [form.names["bias"] for form in self._forms if "bias" in form.names]
+        for parameter in loaded + biases if self.is_converted else ():
+            attributes = vars(getattr(self.layer, parameter))
+            for name in attributes.keys() & {"weight_loader", "_weight_loader"}:
+                if not hasattr(attributes[name], "is_guarded"):
+                    attributes[name] = guarded(attributes[name])
+
+    def _as_experts(self, weights: Iterable[Weight], placement: Placement | None = None) -> Experts:
+        recipe, (gate_up, down) = self.recipe, weights
+        options: dict[str, Any] = {"layout": recipe.layout, "weight_on": recipe.weight_on, "placement": placement}
+        return Experts(gate_up, down, activation=recipe.activation, **options)
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        return getattr(self.layer, name).data  # a subclass of Parameter would send every call through the dispatcher
+
+    def _put(self, name: str, tensor: torch.Tensor) -> None:
+        """A parameter's memory never shrinks, so only the first conversion can move it."""
+        tensor = tensor.clone(memory_format=torch.contiguous_format)  # it may be a view of what it replaces
+        if not hasattr(self.layer, name):
+            return self.layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        parameter = getattr(self.layer, name)
+        memory, start = parameter.untyped_storage(), parameter.storage_offset() * parameter.itemsize
+        if start + tensor.nbytes <= memory.nbytes():
+            tensor = tensor.new_empty(0).set_(memory, start // tensor.itemsize, tensor.shape).copy_(tensor)
+        parameter.data = tensor

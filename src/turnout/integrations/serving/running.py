@@ -1,0 +1,49 @@
+"""Calling the experts, with every batch size's kernels compiled at the first call, so that no request waits."""
+
+from logging import Logger
+from typing import Any
+
+import torch
+
+from ...device import gpu_of
+from ...dispatch.selection import has_hopper
+from ...dryrun.explain import explain
+from ...dryrun.warmup import warmup
+from ...functional import apply_experts
+from ...routing import Routing
+from ...weights import Placement
+from .parameters import ExpertParameters
+
+_warmed_up: set[object] = set()
+
+
+class LayerRunner:
+    def __init__(self, parameters: ExpertParameters, logger: Logger, *, batch_invariant: bool) -> None:
+        self._parameters, self._logger, self._batch_invariant = parameters, logger, batch_invariant
+        self._is_warm = False
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        routing: Routing,
+        *,
+        max_tokens: int,
+        expert_map: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The result has the weights' hidden size, which an engine may have padded."""
+        experts = self._parameters.experts(None if expert_map is None else Placement(map=expert_map))
+        if x.shape[1] < experts.hidden_size:
+            x = torch.nn.functional.pad(x, (0, experts.hidden_size - x.shape[1]))
+        options: dict[str, Any] = {"out": out, "batch_invariant": self._batch_invariant}
+        if not self._is_warm and not torch.compiler.is_compiling() and len(x):
+            sizes = experts.down.shape, experts.total_experts, routing.expert_ids.shape[1], max_tokens
+            kind = self._parameters.recipe, sizes, x.dtype, len(experts.tensors())
+            if kind not in _warmed_up:
+                warmup(apply_experts, x, routing, experts, max_tokens=max_tokens, progress=False, **options)
+                if has_hopper(gpu_of(x.device)):
+                    for reason in explain(x, routing, experts, **options).declined.values():
+                        self._logger.warning("Layers of %s miss Turnout's fastest kernels: %s", sizes[0], reason)
+                _warmed_up.add(kind)
+            self._is_warm = True
+        return apply_experts(x, routing, experts, **options)
