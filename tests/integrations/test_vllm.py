@@ -1,77 +1,60 @@
-"""The plugin inside vLLM's own MoE layer. Without vLLM, only its switch is tested."""
+"""The plugin inside vLLM's own MoE layer and loaders. `.ci/run` runs this on each tested release."""
 
-import sys
-import tomllib
-from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
-from pkgutil import resolve_name
-from types import SimpleNamespace
 
 import pytest
-import torch
 
-from support.ranks import Ranks
-from turnout.integrations.vllm import register
+from support.engine_kinds import KINDS
+from support.engine_ranks import on_a_cpu, ranks_fixture
 
-HAS_GPU = torch.cuda.is_available()
-KINDS = "bf16", "fp8", "mxfp4", "gpt_oss"
-on_a_cpu = pytest.mark.skipif(HAS_GPU, reason="on a GPU it would compile many kernels, or need two")
-
-
-def run_check(name, *args):
-    getattr(import_module("support.vllm_checks"), name)(*args)
-
-
-def started(size, folders):
-    if find_spec("vllm") is None:
-        pytest.skip("needs vLLM")
-    ranks = Ranks(size, folders.mktemp("ranks"), "nccl" if HAS_GPU else "gloo", patience=400)
-    yield lambda *args: ranks.run(run_check, *args)
-    ranks.stop()
-
-
-@pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
-    yield from started(1, tmp_path_factory)
-
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    yield from started(2, tmp_path_factory)
-
-
-def test_the_entry_point_touches_vllm_only_when_switched_on(monkeypatch):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert resolve_name(project["entry-points"]["vllm.general_plugins"]["turnout"]) is register
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.27.1"))
-    monkeypatch.delenv("TURNOUT_VLLM", raising=False)
-    register()
-    for setting, error, message in (
-        ("yes", ValueError, "TURNOUT_VLLM: expected one of '0', '1', got 'yes'"),
-        ("1", RuntimeError, r"expected vLLM 0\.26, got 0\.27\.1"),
-    ):
-        monkeypatch.setenv("TURNOUT_VLLM", setting)
-        with pytest.raises(error, match=message):
-            register()
+IS_OLDER = find_spec("vllm") is not None and version("vllm").startswith("0.26.")
+COVERED = ["bf16", "fp8", "mxfp4", "gpt_oss"] if IS_OLDER else list(KINDS)
+WAYS = ["layerwise"] if IS_OLDER else ["layerwise", "direct"]
+not_older = pytest.mark.skipif(IS_OLDER, reason="vLLM 0.26 has no such thing")
+one_rank, two_ranks = ranks_fixture("vllm", 1), ranks_fixture("vllm", 2)
 
 
 @on_a_cpu
-@pytest.mark.parametrize("kind", KINDS)
-def test_weights_load_and_are_updated_in_place(one_rank, kind):
-    one_rank("loads_and_reloads", kind)
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("gpu", ["hopper", "other"])
+@pytest.mark.parametrize("kind", COVERED)
+def test_weights_load_and_are_updated_in_place(one_rank, kind, gpu, way):
+    one_rank("loads_and_reloads", kind, gpu, way)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", [kind for kind in COVERED if kind != "gpt_oss"])
+def test_a_model_loads_from_disk_and_reloads(one_rank, tmp_path, kind, way):
+    one_rank("a_model_loads_and_reloads", tmp_path, kind, way)
+
+
+@on_a_cpu
+@not_older
+@pytest.mark.parametrize("format", ["Standard", "PaddedStandard", "BatchedExperts"])
+@pytest.mark.parametrize("kind", COVERED)
+def test_the_modular_kernels_activation_formats(one_rank, format, kind):
+    one_rank("takes_rows_as", format, kind)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("kind", COVERED)
+def test_experts_can_be_rebalanced(one_rank, kind):
+    one_rank("experts_can_be_rebalanced", kind)
 
 
 @on_a_cpu
 @pytest.mark.parametrize(
     "check",
     [
-        "experts_can_be_rebalanced",
         "follows_the_layers_options",
         "shared_expert_and_scale_count_once",
         "padding_adds_nothing",
         "uncovered_layers_stay",
         "compiled_graphs_are_kept_apart",
+        "an_untested_release_is_checked",
+        pytest.param("gptq_uses_the_biases_that_are_loaded", marks=not_older),
     ],
 )
 def test_the_layer(one_rank, check):
@@ -79,10 +62,17 @@ def test_the_layer(one_rank, check):
 
 
 @on_a_cpu
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("expert_parallel", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
-def test_vllms_expert_and_tensor_parallelism(two_ranks, kind, expert_parallel):
-    two_ranks("ranks_add_up", kind, expert_parallel)
+@pytest.mark.parametrize("kind", COVERED)
+def test_vllms_expert_and_tensor_parallelism(two_ranks, kind, expert_parallel, way):
+    two_ranks("ranks_add_up", kind, expert_parallel, way)
+
+
+@on_a_cpu
+@not_older
+def test_shares_that_cut_blocks_and_groups(two_ranks):
+    two_ranks("shares_may_cut_fp8_blocks_but_not_groups")
 
 
 @on_a_cpu
@@ -91,6 +81,7 @@ def test_vllms_data_parallelism(two_ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["bf16", "fp8", "gpt_oss"])
-def test_a_graph_of_our_kernels_follows_new_weights_and_matches_the_stock_layer(one_rank, kind):
-    one_rank("matches_stock_in_a_graph", kind)
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", [kind for kind in ("bf16", "fp8", "gpt_oss", "awq", "nvfp4") if kind in COVERED])
+def test_a_graph_of_our_kernels_follows_new_weights(one_rank, kind, way):
+    one_rank("follows_a_reload_in_a_graph", kind, way)

@@ -13,6 +13,6 @@ def test_imports_point_down():
 
 
 def test_importing_turnout_leaves_heavy_libraries_alone():
-    heavy = {"huggingface_hub", "matplotlib", "transformers", "triton", "typer", "vllm"}
+    heavy = {"huggingface_hub", "matplotlib", "sglang", "transformers", "triton", "typer", "vllm"}
     code = f"import sys, turnout; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

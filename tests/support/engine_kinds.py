@@ -1,4 +1,4 @@
-"""Each kind of checkpoint that the serving engines load: its `quantization_config`, and its tensors for an `Experts`."""
+"""Each kind of checkpoint that serving engines load: its `quantization_config`, and its tensors for an `Experts`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,7 +34,9 @@ def _gptq(weight):
 
 
 def _awq(weight):
-    codes, zeros = (_words(each[0].T, (0, 2, 4, 6, 1, 3, 5, 7)) for each in (nibbles.split(weight.data), weight.zero_point))
+    codes, zeros = (
+        _words(each[0].T, (0, 2, 4, 6, 1, 3, 5, 7)) for each in (nibbles.split(weight.data), weight.zero_point)
+    )
     return {"qweight": codes, "scales": weight.scale[0].T, "qzeros": zeros}
 
 
@@ -62,7 +64,9 @@ KINDS = {
     ),
     "gpt_oss": Kind({"format": "mxfp4", **GPT_OSS}, {"quant_method": "mxfp4"}, None),
     "fp8_channel": _compressed("fp8_block", (1, None), inputs=_PER_TOKEN),
-    "compressed_fp8": _compressed("fp8_block", (128, 128), inputs=_PER_TOKEN | {"strategy": "group", "group_size": 128}),
+    "compressed_fp8": _compressed(
+        "fp8_block", (128, 128), inputs=_PER_TOKEN | {"strategy": "group", "group_size": 128}
+    ),
     "int4": _compressed("int4", (1, 32)),
     "int4_zero_points": _compressed("int4", (1, 128), symmetric=False),
     "gptq": Kind(_INT4, {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}, _gptq),
@@ -70,7 +74,9 @@ KINDS = {
     "compressed_mxfp4": _compressed("mxfp4"),
     "compressed_nvfp4": _compressed("nvfp4"),
     "nvfp4": Kind(
-        {"format": "nvfp4"}, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": []}, _modelopt
+        {"format": "nvfp4"},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": []},
+        _modelopt,
     ),
 }
 

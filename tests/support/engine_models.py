@@ -8,7 +8,9 @@ from support.engine_kinds import KINDS, checkpoint, random_experts
 
 LAYERS, SIZES = 2, (4, 256, 128)
 _BLOCKS = [f"model.layers.{layer}" for layer in range(LAYERS)]
-_OTHERS = [f"{block}.{name}" for block in _BLOCKS for name in ("mlp.gate", *(f"self_attn.{each}_proj" for each in "qkvo"))]
+_OTHERS = ["lm_head"] + [
+    f"{block}.{name}" for block in _BLOCKS for name in ("mlp.gate", *(f"self_attn.{each}_proj" for each in "qkvo"))
+]
 
 
 def save_model(folder, kind, seed):
@@ -22,10 +24,12 @@ def save_model(folder, kind, seed):
     tensors = {name: tensor for name, tensor in whole.items() if ".experts." not in name}
     layers = [random_experts(kind, SIZES, seed=LAYERS * seed + layer) for layer in range(LAYERS)]
     for block, experts in zip(_BLOCKS, layers, strict=True):
-        tensors |= {f"{block}.mlp.experts.{name}": each.contiguous().clone() for name, each in checkpoint(kind, experts)}
+        tensors |= {
+            f"{block}.mlp.experts.{name}": each.contiguous().clone() for name, each in checkpoint(kind, experts)
+        }
     config.update({"architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"})
     if quantization := KINDS[kind].config:
-        config.quantization_config = quantization | dict.fromkeys(("ignore", "modules_to_not_convert"), [*_OTHERS, "lm_head"])
+        config.quantization_config = quantization | {"ignore": _OTHERS, "modules_to_not_convert": _OTHERS}
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")
     return layers

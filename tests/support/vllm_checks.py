@@ -1,8 +1,9 @@
-"""The checks of `test_vllm.py`, which run in processes of their own because importing vLLM patches PyTorch."""
+"""The checks of `test_vllm.py`, which run in processes of their own."""
 
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
@@ -14,8 +15,7 @@ from support.engine_kinds import DEVICE, KINDS, random_experts
 from support.engine_models import save_model
 from support.vllm_layers import IS_OLDER, EngineArgs, Layer, fused_moe, get_model, quantization, set_current_vllm_config
 from turnout import Activation, Routing, reference, testing
-
-COVERED = list(KINDS)[: 4 if IS_OLDER else None]
+from turnout.integrations import vllm as plugin
 
 
 def reloading(way):
@@ -41,7 +41,7 @@ def takes_rows_as(format, kind):
 
 
 def a_model_loads_and_reloads(folder, kind, way):
-    folder = __import__("pathlib").Path(folder)
+    """As the engine's worker does it."""
     first, second = (save_model(folder / str(seed), kind, seed) for seed in (0, 1))
     vllm_layers.start()
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64}
@@ -115,7 +115,9 @@ def padding_adds_nothing():
         routing = turnout.route(logits, layer.router)
         routing = Routing(routing.expert_ids.where(~padding[:, None], -1), routing.weights)
         with mock.patch.dict(os.environ, VLLM_MOE_SKIP_PADDING="1"):
-            testing.assert_rows_close(layer(x, logits, is_padding=padding), reference.apply_experts(x, routing, experts))
+            testing.assert_rows_close(
+                layer(x, logits, is_padding=padding), reference.apply_experts(x, routing, experts)
+            )
 
 
 def ranks_add_up(kind, expert_parallel, way):
@@ -129,11 +131,16 @@ def ranks_add_up(kind, expert_parallel, way):
     assert_matches_oracle(layer, experts)
 
 
-def shares_may_cut_fp8_blocks():
+def shares_may_cut_fp8_blocks_but_not_groups():
     experts = random_experts("fp8", (6, 256, 384))
     layer = Layer("fp8", experts).load(experts)
     assert layer.routed.quant_method.turnout_parameters.experts().down.block == (64, 64)
     assert_matches_oracle(layer, experts)
+    # Padded to 128, each rank's 96 channels would pass vLLM's own check, and get the wrong groups' scales.
+    experts = random_experts("int4_zero_points", (6, 256, 192))
+    with engine_checks.logged(vllm_layers) as lines, pytest.raises(ValueError, match="divisible by group_size"):
+        Layer("int4_zero_points", experts)
+    assert lines[0].endswith("its sizes on this rank, 256 and 96, cut its groups of 128")
 
 
 def data_parallel_ranks_keep_their_own_tokens():
@@ -169,9 +176,39 @@ def uncovered_layers_stay():
         assert not assert_stays(vllm_layers, kind, experts, reason, **options).config.additional_config
 
 
+def gptq_uses_the_biases_that_are_loaded():
+    experts = random_experts("gptq", SIZES, bias=True)
+    layer = Layer("gptq", experts)
+    for expert, (gate_up, down) in enumerate(zip(experts.gate_up.bias, experts.down.bias, strict=True)):
+        names = (f"{expert}.{projection}_proj.bias" for projection in ("gate", "up", "down"))
+        list(layer.runner.load_weights(zip(names, (*gate_up.chunk(2), down), strict=True)))
+    assert_matches_oracle(layer.load(experts), experts)
+
+
+def an_untested_release_is_checked():
+    experts, base = random_experts("bf16", SIZES), fused_moe.FusedMoEMethodBase
+    vllm_layers.start()
+    for lacks, outcome in (
+        (None, "It has what the plugin needs"),
+        ("maybe_roundup_sizes", "Every layer stays with vLLM"),
+    ):
+        with (
+            pytest.MonkeyPatch.context() as patches,
+            vllm_layers.choosing(plugin=False),
+            engine_checks.logged(vllm_layers) as lines,
+        ):
+            patches.setattr("vllm.__version__", "0.99.0")
+            with pytest.MonkeyPatch.context() as renamed:
+                if lacks:
+                    renamed.delattr(base, lacks)
+                plugin._install.__wrapped__()
+            assert len(lines) == 1 and f"0.26 and 0.35, and this is 0.99.0. {outcome}" in lines[0]
+            assert (lacks or "") in lines[0] and is_ours(Layer("bf16", experts).routed) == (lacks is None)
+
+
 def compiled_graphs_are_kept_apart():
     experts = random_experts("bf16", SIZES)
-    configs = [Layer("bf16", experts, plugin=plugin).config for plugin in (False, True, True)]
+    configs = [Layer("bf16", experts, plugin=is_on).config for is_on in (False, True, True)]
     assert len({str(each.compute_hash() if IS_OLDER else each.compile_factors()) for each in configs}) == 2
 
 

@@ -1,6 +1,7 @@
 """vLLM's own MoE layer, filled through its own loaders with the weights of an `Experts`. Needs a process group."""
 
 import os
+import re
 import sys
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -57,6 +58,7 @@ IS_OLDER = not hasattr(fused_moe.oracle.base, "make_moe_kernel")
 LOGGER, PREFIX = "vllm.turnout", "model.layers.3.mlp.experts"
 _STOCK_CHOICE = RoutedExperts._get_quant_method
 _METHODS = {"mxfp4": "gpt_oss_mxfp4", "gptq": "auto_gptq", "awq": "auto_awq", "modelopt": "modelopt_fp4"}
+_CHOOSER = re.compile(r"select_\w+_moe_backend|dispatch_cpu_unquantized_gemm")
 _MODEL = SimpleNamespace(dtype=torch.bfloat16, quantization=None, word_embeddings_untied_by_checkpoint=False)
 
 
@@ -178,8 +180,9 @@ def choosing(plugin=True):
         if not HAS_GPU:  # vLLM has no kernel to choose, and Turnout has its PyTorch backend
             patches.enter_context(mock.patch.object(coverage, "_check_device"))
             patches.enter_context(mock.patch.object(moe_config, "current_platform"))  # it wants a gate, on a CPU
-            patches.enter_context(mock.patch.object(NoGpu, "get_device_capability", return_value=DeviceCapability(9, 0)))
-            patches.enter_context(mock.patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"))
+            patches.enter_context(
+                mock.patch.object(NoGpu, "get_device_capability", return_value=DeviceCapability(9, 0))
+            )
             for module, name in _choosers():
                 patches.enter_context(mock.patch.object(module, name, return_value=(mock.Mock(), mock.Mock)))
         yield
@@ -187,10 +190,10 @@ def choosing(plugin=True):
 
 @lru_cache(maxsize=1)
 def _choosers():
-    """Each place where a method has imported one of vLLM's `select_*_moe_backend`."""
+    """Each place where vLLM's layers have imported a function that chooses a kernel."""
     folder = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
     get_quantization_config("fp8")
     for scheme in () if IS_OLDER else ("w8a8_fp8", "wna16", "w4a4_nvfp4"):
         import_module(f"{folder}.compressed_tensors_moe_{scheme}")
     modules = [module for name, module in sys.modules.items() if name.startswith("vllm.model_executor.layers.")]
-    return [(each, name) for each in modules for name in vars(each) if name.startswith("select_") and name.endswith("moe_backend")]
+    return [(each, name) for each in modules for name in vars(each) if _CHOOSER.fullmatch(name)]

@@ -55,7 +55,9 @@ class TurnoutMethod:
         # GPTQ's method has room for biases whatever the model says, and uses those that get loaded.
         loaded = getattr(layer, "_loaded_expert_biases", ())
         biases = {stem: name for stem in STEMS if hasattr(layer, name := f"{stem}_bias")}
-        self.turnout_parameters.convert({stem: name for stem, name in biases.items() if self.moe.has_bias or name in loaded})
+        self.turnout_parameters.convert(
+            {stem: name for stem, name in biases.items() if self.moe.has_bias or name in loaded}
+        )
         self.turnout_parameters.guard_loaders(_ADVICE, is_elsewhere)
 
 
