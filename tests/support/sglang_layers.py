@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import EntryPoint
 from unittest import mock
 
@@ -95,6 +95,7 @@ class Layer:
             parameter.weight_loader(parameter, tensor, name, shard, expert)
 
     @torch.inference_mode()
+    @mock.patch("sglang.srt.layers.moe.token_dispatcher.standard.get_device", lambda: DEVICE)
     def __call__(self, x, logits):
         if HAS_GPU:
             return self.routed(x, self._top_k(x, logits))
@@ -119,7 +120,11 @@ def start(**server):
         dist.get_world_size(), dist.get_rank(), local_rank=0, backend=dist.get_backend()
     )
     runtime_context.get_parallel().override_permanently(world_group=parallel_state.get_world_group())
-    parallel_state.initialize_model_parallel(backend=dist.get_backend())
+    with_collectives_of_torch = partial(
+        parallel_state.init_model_parallel_group, use_pynccl=False, use_custom_allreduce=False
+    )
+    with mock.patch.object(parallel_state, "init_model_parallel_group", with_collectives_of_torch):
+        parallel_state.initialize_model_parallel(backend=dist.get_backend())
     moe_utils.initialize_moe_config()
 
 
