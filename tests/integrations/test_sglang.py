@@ -24,7 +24,7 @@ def test_an_update_may_leave_tensors_out(one_rank, kind, gpu):
 
 
 @on_a_cpu
-@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8_channel", "int4", "compressed_nvfp4"])
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8_channel", "int4", "gpt_oss", "compressed_nvfp4"])
 def test_a_model_loads_from_disk_and_reloads(one_rank, tmp_path, kind):
     one_rank("a_model_loads_and_reloads", tmp_path, kind)
 

@@ -25,7 +25,7 @@ def test_weights_load_and_are_updated_in_place(one_rank, kind, gpu, way):
 
 @on_a_cpu
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", [kind for kind in COVERED if kind != "gpt_oss"])
+@pytest.mark.parametrize("kind", COVERED)
 def test_a_model_loads_from_disk_and_reloads(one_rank, tmp_path, kind, way):
     one_rank("a_model_loads_and_reloads", tmp_path, kind, way)
 

@@ -38,8 +38,9 @@ def an_update_may_leave_tensors_out(kind, gpu):
 def a_model_loads_and_reloads(folder, kind):
     """As SGLang's model runner does it, from the entry point on."""
     first, second = (save_model(folder / str(seed), kind, seed) for seed in (0, 1))
-    sglang_layers.start()
-    no_rotary_kernel = mock.patch("sglang.srt.models.qwen3_moe.get_rope")  # attention is never called
+    sglang_layers.start_for(kind)
+    module = "gpt_oss" if kind == "gpt_oss" else "qwen3_moe"
+    no_rotary_kernel = mock.patch(f"sglang.srt.models.{module}.get_rope")  # attention is never called
     with as_on("hopper"), sglang_layers.choosing(), no_rotary_kernel:
         loader, config = DefaultModelLoader(LoadConfig()), ModelConfig(str(folder / "0"))
         model = loader.load_model(model_config=config, device_config=DeviceConfig(DEVICE.type))

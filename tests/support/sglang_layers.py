@@ -25,8 +25,8 @@ from turnout import Router, reference
 from turnout.integrations.sglang import coverage
 
 LOGGER, PREFIX = "sglang.turnout", "model.layers.3.mlp.experts"
+QUANTIZATION_METHODS.setdefault("mxfp4", Mxfp4Config)  # SGLang lists it only beside a GPU
 _CONFIGS = QUANTIZATION_METHODS | {
-    "mxfp4": Mxfp4Config,
     "gptq": QUANTIZATION_METHODS["gptq_marlin"],
     "awq": QUANTIZATION_METHODS["awq_marlin"],
     "modelopt": QUANTIZATION_METHODS["modelopt_fp4"],
@@ -42,8 +42,7 @@ def quantization(config):
 class Layer:
     def __init__(self, kind, experts, *, top_k=2, plugin=True, server=None, **options):
         self.kind, self.router = kind, Router(top_k)
-        start(**{"moe_runner_backend": "marlin" if kind in _ON_MARLIN else "auto"} | (server or {}))
-        runtime_context.get_flags().moe.runner_backend_explicit = "moe_runner_backend" in (server or {})
+        start_for(kind, **server or {})
         config = KINDS["compressed_mxfp4" if kind == "mxfp4" else kind].config  # which has two methods here
         options["serves_fused_mxfp4"] = kind != "compressed_mxfp4"
         if kind == "gpt_oss":
@@ -103,8 +102,13 @@ class Layer:
         return self.routed(x, StandardTopKOutput(routing.weights.float(), routing.expert_ids.int(), logits))
 
 
+def start_for(kind, **server):
+    _start(**{"moe_runner_backend": "marlin" if kind in _ON_MARLIN else "auto"} | server)
+    runtime_context.get_flags().moe.runner_backend_explicit = "moe_runner_backend" in server
+
+
 @lru_cache(maxsize=1)
-def start(**server):
+def _start(**server):
     entry = EntryPoint("turnout", "turnout.integrations.sglang:register", plugins.GENERAL_PLUGINS_GROUP)
     with (
         mock.patch.dict(os.environ, TURNOUT_SGLANG="1"),
