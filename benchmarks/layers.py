@@ -55,11 +55,11 @@ def make_layer(name: str, token_counts: Sequence[int], device: torch.device = DE
     if preset.router.num_groups > 1:
         assert loaded.choice_bias is not None
         router, choice_bias = preset.router, loaded.choice_bias.float()
-    experts = loaded.experts.map(_with_common_scales)
+    experts = loaded.experts.map(with_common_scales)
     return Layer(experts, router, choice_bias, preset.fp8_input, preset.precision, token_counts)
 
 
-def _with_common_scales(weight: Weight) -> Weight:
+def with_common_scales(weight: Weight) -> Weight:
     """Narrows the scales to those that every peer holds exactly, so that all contenders have the same weights."""
     if weight.format == "int4":
         return replace(weight, scale=weight.scale.abs())
