@@ -17,7 +17,7 @@ from .recipe import Recipe
 STEMS = "w13", "w2"
 
 
-class _Form(NamedTuple):
+class _Holders(NamedTuple):
     """Which parameter has each tensor of a weight."""
 
     format: str
@@ -32,7 +32,7 @@ class ExpertParameters:
     def __init__(self, layer: torch.nn.Module, recipe: Recipe) -> None:
         self.layer, self.recipe = layer, recipe
         self._storages = dict(zip(STEMS, (recipe.gate_up, recipe.down), strict=True))
-        self._forms: list[_Form] = []
+        self._holders: list[_Holders] = []
 
     @property
     def is_converted(self) -> bool:
@@ -40,12 +40,12 @@ class ExpertParameters:
         return self._tensor(f"w2_{self.recipe.down.leaves[0]}").ndim == 2
 
     def experts(self, placement: Placement | None = None) -> Experts:
-        if not self._forms:
+        if not self._holders:
             raise RuntimeError("The layer was called before process_weights_after_loading")
         weights = []
-        for form in self._forms:
-            tensors: dict[str, Any] = {field: self._tensor(name) for field, name in form.names.items()}
-            weights.append(Weight(tensors.pop("data").view(form.shape), form.format, block=form.block, **tensors))
+        for held in self._holders:
+            tensors: dict[str, Any] = {field: self._tensor(name) for field, name in held.names.items()}
+            weights.append(Weight(tensors.pop("data").view(held.shape), held.format, block=held.block, **tensors))
         return self._as_experts(weights, placement)
 
     def as_loaded(self) -> Experts:
@@ -59,7 +59,7 @@ class ExpertParameters:
         """After every load. `biases` has the parameter's name for each stem that has one."""
         if self.is_converted:
             return
-        self._forms = []
+        self._holders = []
         for (stem, storage), weight in zip(self._storages.items(), projections(prepare(self.as_loaded())), strict=True):
             tensors, loaded = weight.tensors(), [f"{stem}_{leaf}" for leaf in storage.leaves]
             # Zero points and global scales get new parameters, so that `restore` finds the loaded ones unchanged.
@@ -71,7 +71,7 @@ class ExpertParameters:
                     self._put(names[field], tensor)
             if stem in biases:
                 names["bias"] = biases[stem]
-            self._forms.append(_Form(weight.format, names, weight.data.shape, weight.block))
+            self._holders.append(_Holders(weight.format, names, weight.data.shape, weight.block))
 
     def restore(self) -> None:
         """The exact inverse of `convert`, so that a load may leave out any tensor."""
@@ -98,7 +98,7 @@ class ExpertParameters:
             return load
 
         loaded = [f"{stem}_{leaf}" for stem, storage in self._storages.items() for leaf in storage.leaves]
-        biases = [form.names["bias"] for form in self._forms if "bias" in form.names]
+        biases = [held.names["bias"] for held in self._holders if "bias" in held.names]
         for parameter in loaded + biases if self.is_converted else ():
             attributes = vars(getattr(self.layer, parameter))
             for name in attributes.keys() & {"weight_loader", "_weight_loader"}:
@@ -121,5 +121,7 @@ class ExpertParameters:
         parameter = getattr(self.layer, name)
         memory, start = parameter.untyped_storage(), parameter.storage_offset() * parameter.itemsize
         if start + tensor.nbytes <= memory.nbytes():
-            tensor = tensor.new_empty(0).set_(memory, start // tensor.itemsize, tensor.shape).copy_(tensor)
+            tensor = (
+                tensor.new_empty(0).set_(memory, start // tensor.itemsize, tensor.shape, tensor.stride()).copy_(tensor)
+            )
         parameter.data = tensor

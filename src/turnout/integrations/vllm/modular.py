@@ -48,7 +48,7 @@ class ModularMethod(TurnoutMethod):
             self.moe_kernel = make_moe_kernel(
                 self.moe_quant_config,
                 self.moe,
-                TurnoutBatchedExperts if self.moe.activation_format.is_batched else TurnoutExperts,
+                TurnoutBatchedKernel if self.moe.activation_format.is_batched else TurnoutKernel,
                 layer._expert_routing_tables(),
                 prepare_finalize_kwargs={"input_dtype": self.moe.in_dtype},
                 experts_kwargs={"run": self.run_turnout},
@@ -62,7 +62,7 @@ class ModularMethod(TurnoutMethod):
         return self.moe_kernel.apply(x, codes, codes, topk_weights, topk_ids, *options, **shared)
 
 
-class TurnoutExperts(FusedMoEExpertsModular):
+class TurnoutKernel(FusedMoEExpertsModular):
     """Takes rows [T, H] with their routes. A row of padding has the ids -1, and may hold anything."""
 
     def __init__(self, run: LayerRunner, **options: Any) -> None:
@@ -103,7 +103,7 @@ class TurnoutExperts(FusedMoEExpertsModular):
         self._run(hidden_states, Routing(topk_ids, topk_weights), max_tokens=most, expert_map=expert_map, out=output)
 
 
-class TurnoutBatchedExperts(TurnoutExperts):
+class TurnoutBatchedKernel(TurnoutKernel):
     """Takes rows [E, capacity, H], and how many of each expert's are real. vLLM weighs and adds the results."""
 
     @staticmethod
@@ -129,5 +129,5 @@ class TurnoutBatchedExperts(TurnoutExperts):
         self._run(hidden_states.flatten(0, 1), routing, max_tokens=most, out=output.view(-1, hidden))
 
 
-if unknown := TurnoutExperts.__abstractmethods__:
+if unknown := TurnoutKernel.__abstractmethods__:
     raise ImportError(f"its modular kernel asks for {', '.join(sorted(unknown))}")
