@@ -139,8 +139,7 @@ def test_those_are_all_the_hopper_tilings():
         loop = hopper.formats.LOOPS[problem.experts.down.format]
         chosen |= {(loop, replace(each.args[-1], codec=None)) for each in launches if "tiled" in each.name}
     for loop, narrow, biased, terms in product(hopper.formats.LOOPS.values(), (False, True), (False, True), (1, 2)):
-        tiling = loop.tiling(narrow, torch.bfloat16, terms, biased, Codec(2))
-        offered |= {(loop, tiling), (loop, replace(tiling, run=32))}  # the second with fp32 results
+        offered.add((loop, loop.tiling(narrow, torch.bfloat16, terms, biased, Codec(2))))
     strips = hopper.formats.strips
     offered |= {
         (strips, strips.tiling(narrow, torch.bfloat16, 1, False, Codec(2, lines=5))) for narrow in (False, True)

@@ -77,7 +77,7 @@ def test_it_lists_the_kernels_of_training_if_a_gradient_is_needed(kernel_backend
         out = problem.run()
     with record() as backward, torch.autograd.set_multithreading_enabled(False):
         torch.autograd.grad(out, leaves, out)
-    assert report.training_kernels == tuple(launch.name for launch in forward) != report.kernels
+    assert report.training_kernels == tuple(launch.name for launch in forward) != ()
     assert report.backward_kernels == tuple(launch.name for launch in backward) != ()
     assert report.kept_bytes == 21 * 2 * 256 * 2 and ", ".join(report.backward_kernels) in str(report)
     with torch.no_grad():

@@ -8,7 +8,7 @@ With TURNS, only one case in that many is compiled.
 import sys
 
 from support.cases import CASES
-from support.compile_survey import META, enlarged
+from support.compile_survey import META, argument, enlarged
 from support.compiler import GPUS, faults
 from support.gradients import KERNEL_CASES, Training
 
@@ -20,7 +20,14 @@ KERNELS = (
     "split_values",
     "hopper_wgrad_gemm",
 )
-ON_HOPPER = [("bf16", 0), ("fp8", 16), ("mxfp4-prepared", 16), ("mxfp4-input_major-704", 0)]
+ON_HOPPER = [
+    ("bf16", 0),
+    ("fp8", 16),
+    ("mxfp4-prepared", 16),
+    ("mxfp4-input_major-704", 0),
+    ("mxfp4-prepared", 0),
+    ("bf16-gpt_oss-2880", 0),
+]
 
 
 def step_launches(case, rank, gpu, tokens):
@@ -30,8 +37,11 @@ def step_launches(case, rank, gpu, tokens):
 
 
 def is_for_training(launch):
-    """Hopper's other loops are those of inference."""
-    return launch.name == "hopper_tiled_gemm" and (launch.args[-1].input_major or launch.args[3][0].lora)
+    """The GEMMs' other variants are those of inference."""
+    if launch.name == "hopper_tiled_gemm":
+        first = argument(launch, "gemms")[0]
+        return argument(launch, "TILING").input_major or first.lora or first.kept is not None
+    return launch.name == "grouped_gemm" and argument(launch, "kept") is not None
 
 
 def main(capability, turn=0, turns=1):

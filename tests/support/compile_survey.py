@@ -112,8 +112,12 @@ def inspect(launch, gpu):
     decodes_mxfp4 = family(launch)[:2] == ("mxfp4", torch.bfloat16)
     if decodes_mxfp4 and gpu.capability != 100 and stores_to_shared(launch, gpu):  # SM100 has no operands in registers
         found.append("passes decoded weights through shared memory")
-    if launch.name == "hopper_tiled_gemm" and "L2::cache_hint" not in compile_for(launch, gpu).asm["ptx"]:
-        found.append("loads weights with no eviction policy")
+    if launch.name == "hopper_tiled_gemm":
+        ptx = compile_for(launch, gpu).asm["ptx"]
+        if "L2::cache_hint" not in ptx:
+            found.append("loads weights with no eviction policy")
+        if any(f"m64n{width}k" not in ptx for width in {96, 160}.intersection(argument(launch, "TILING").block_ms)):
+            found.append("multiplies a tile in pieces")
     return found
 
 

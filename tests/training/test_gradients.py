@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import turnout
-from support.cases import CASES, FP16, FP32, Case, Problem
+from support.cases import CASES, FP16, FP32, Case, Problem, plain
 from support.gradients import KERNEL_CASES, Training, assert_gradients_close, gradients, parameters, with_lora
 from support.hardware import HOPPER
 from turnout import Experts, Lora, Router, Routing, Weight, reference, testing
@@ -18,6 +18,9 @@ from turnout.convert.prepare import unprepare
 BY_NAME = {str(case): case for case in CASES}
 HOPPER_CASES = [
     ("bf16", 0),
+    ("bf16-ungated-1856", 0),
+    ("bf16-gpt_oss-2880", 0),
+    ("mxfp4-prepared", 0),
     ("bf16-llama4", 4),
     ("fp16-bias-gelu-up_gate", 24),
     ("fp8", 16),
@@ -74,6 +77,13 @@ def test_triton_kernels(name, rank, device):
 @pytest.mark.parametrize(("name", "rank"), HOPPER_CASES)
 def test_hopper_kernels(name, rank, backend, device):
     check_kernels(BY_NAME[name], rank, backend, device)
+
+
+def test_the_forward_pass_has_the_bits_of_inference(backend, device):
+    problem = Training(plain("dense", backend), device, backend)
+    with torch.no_grad():
+        expected = problem.run()
+    assert problem.leaves and (out := problem.run()).requires_grad and torch.equal(out, expected)
 
 
 @pytest.mark.parametrize(("format", "way"), [("dense", "tokens"), ("fp8_block", "routes"), ("mxfp4", "ends")])

@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     batch_invariant: bool = False
     status: torch.Tensor | None = None  # int32, one element. Strict mode: an invalid id sets it to 1, and gives NaN
     addend: torch.Tensor | None = None  # contiguous [T, H], added last, in fp32
+    kept: torch.Tensor | None = None  # contiguous [T * K, 2I]: gets each route's gate, if it has one, and then its up
 
 
 class Matmul(NamedTuple):
@@ -66,8 +67,8 @@ class Activating(NamedTuple):
 
 class ActivationGradients(NamedTuple):
     out: torch.Tensor  # given; the rest are written
-    gate: torch.Tensor | None  # with the strides of `Activating.gate`
-    up: torch.Tensor  # with those of `Activating.up`
+    gate: torch.Tensor | None  # with the strides of `up`
+    up: torch.Tensor
     weights: torch.Tensor  # contiguous fp32 [T, K]
 
 

@@ -20,16 +20,19 @@ from .selection import backend, choose, sorter
 CHUNK_STEP = 16
 
 
-def layer(call: LayerCall, gpu: Gpu | None) -> torch.Tensor:
+def layer(
+    call: LayerCall, gpu: Gpu | None, kept: torch.Tensor | None = None, shared_kept: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The last two are `Layer.kept` of the routed experts and of the shared one. Chunks keep nothing."""
     out = result_buffer(call)
     if out.shape[0] == 0:
         return out
     whole = routed_layer(call, out, gpu)
     if call.max_scratch_bytes is None:
-        _start(_forward, whole, call.backend, call.shared_scale)
+        _start(_forward, whole._replace(kept=kept), call.backend, call.shared_scale, shared_kept)
         return out
     for rows in chunks(call, whole):
-        _start(_forward, slice_layer(whole, rows), call.backend, _rows(call.shared_scale, rows))
+        _start(_forward, slice_layer(whole, rows), call.backend, _rows(call.shared_scale, rows), None)
     return out
 
 
@@ -91,13 +94,15 @@ def shared_backend(wanted: str | None) -> str | None:
     return None if wanted == "hopper" else wanted
 
 
-def _forward(routed: Layer, wanted: str | None, shared_scale: torch.Tensor | None) -> None:
+def _forward(
+    routed: Layer, wanted: str | None, shared_scale: torch.Tensor | None, shared_kept: torch.Tensor | None
+) -> None:
     name = choose(routed, wanted)
     if routed.experts.shared is not None:
         shared, routed = with_shared(routed, shared_scale)
         first = choose(shared, shared_backend(wanted))
         sorter(wanted, routed.gpu).fill_shared_routing(shared.routing, shared_scale is None)
-        backend(first).forward(shared)
+        backend(first).forward(shared._replace(kept=shared_kept))
     backend(name).forward(routed)
 
 

@@ -1,4 +1,4 @@
-"""Gradients, and the forward passes that run step by step: to keep the pre-activations, or to add LoRA."""
+"""Gradients, and the forward passes that keep the pre-activations or add LoRA."""
 
 import torch
 

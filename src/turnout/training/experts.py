@@ -1,4 +1,4 @@
-"""The layer step by step, and its gradients.
+"""The forward pass of training and of LoRA, and its gradients.
 
 Only the pre-activations and LoRA's narrow rows are kept. The routing, the plan and the intermediate are made again.
 """
@@ -11,6 +11,7 @@ from ..backends import Term
 from ..device import Gpu
 from ..dispatch import execute
 from ..dispatch.calls import LayerCall, RouteCall, result_buffer, working_dtype
+from ..formats import FORMATS
 from ..routing import Gating, Routing, top_k_of
 from ..weights import Experts, Weight, experts_in_stored_order, has_lora, projections
 from .projection import (
@@ -35,16 +36,37 @@ def keeps(call: LayerCall) -> bool:
     return has_lora(call.experts) or (not call.batch_invariant and all([each is None for each in fused_only]))
 
 
+def _is_fused(call: LayerCall) -> bool:
+    """Whether the kernels of inference can keep the pre-activations. Otherwise the layer runs step by step.
+
+    They cannot add LoRA. Nor do they leave x and the weights unrounded where the gradients need that. With one route
+    a token, the steps move fewer bytes, as they need not combine.
+    """
+    if has_lora(call.experts) or top_k_of(call.routing) == 1:
+        return False
+    return not any([_rounds_operands(each, call.precision) for each, _ in _sets(call)])
+
+
+def _rounds_operands(experts: Experts, precision: str) -> bool:
+    down = experts.down
+    return precision in FORMATS[down.format].FP8_PRECISIONS or (down.is_quantized and experts.activation.has_a_kink)
+
+
+def _sets(call: LayerCall) -> list[tuple[Experts, int]]:
+    """The routed experts, and then the shared one, with the routes that a token has to them."""
+    routed, shared = (call.experts, top_k_of(call.routing)), call.experts.shared
+    return [routed] if shared is None else [routed, (shared, 1)]
+
+
 def empty_kept(call: LayerCall) -> list[torch.Tensor]:
-    """What `_forward` returns for the routed experts, and then for the shared one."""
-    kept, dtype = [], working_dtype(call)
-    for experts, top_k in (call.experts, top_k_of(call.routing)), (call.experts.shared, 1):
-        if experts is not None:
-            routes, weights, dtypes = call.x.shape[0] * top_k, projections(experts), _input_dtypes(call, experts)
-            stored = kept_dtype(experts, dtype, dtypes[-1])
-            kept += [call.x.new_empty(routes, each.shape[1], dtype=stored) for each in weights[:-1]]
-            for weight, its_dtype in zip(weights, dtypes, strict=True):
-                kept += [call.x.new_empty(routes, padded_rank(weight.lora), dtype=its_dtype)] if weight.lora else []
+    """For each set of experts: its pre-activations, and then its LoRAs' narrow rows."""
+    kept, dtype, is_fused = [], working_dtype(call), _is_fused(call)
+    for experts, top_k in _sets(call):
+        routes, weights, dtypes = call.x.shape[0] * top_k, projections(experts), _input_dtypes(call, experts)
+        widths, stored = [each.shape[1] for each in weights[:-1]], kept_dtype(experts, dtype, dtypes[-1])
+        kept += [call.x.new_empty(routes, width, dtype=stored) for width in ([sum(widths)] if is_fused else widths)]
+        for weight, its_dtype in zip(weights, dtypes, strict=True):
+            kept += [call.x.new_empty(routes, padded_rank(weight.lora), dtype=its_dtype)] if weight.lora else []
     return kept
 
 
@@ -55,9 +77,12 @@ def _input_dtypes(call: LayerCall, experts: Experts) -> list[torch.dtype]:
 
 
 def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = None) -> torch.Tensor:
-    """Appends to `kept`, if that is given. With nothing to keep and no LoRA, the fused kernels run."""
+    """Appends to `kept`, if that is given."""
     if kept is None and not has_lora(call.experts):
         return execute.layer(call, gpu)
+    if kept is not None and _is_fused(call):
+        kept += empty_kept(call)
+        return execute.layer(call, gpu, *kept)
     call = call._replace(experts=experts_in_stored_order(call.experts))
     out = result_buffer(call)
     if out.shape[0] == 0:
@@ -118,7 +143,7 @@ def _stages_of(
         x = (x[:, None] * weights.float()[..., None]).to(x.dtype).flatten(0, 1)
     dtypes = _input_dtypes(call, experts)
     loras = tuple(map(padded_lora, projections(experts), dtypes))
-    return Stages(x, Routing(ids, weights.contiguous()), experts, loras, dtypes[-1], target)
+    return Stages(x, Routing(ids, weights.contiguous()), experts, loras, dtypes[-1], target, _is_fused(call))
 
 
 def _forward(
@@ -135,7 +160,7 @@ def _backward(
     weight_on, weights, replay = work.experts.weight_on, work.routing.weights, work.target.replay
     *first, down = projections(work.experts)
     upstream = upstream.to(work.intermediate).contiguous()
-    preactivations = None if kept is None else tuple([next(kept) for _ in first])
+    preactivations = None if kept is None else tuple([next(kept) for _ in range(1 if work.is_fused else len(first))])
     *lows, low = [None if kept is None or padded is None else next(kept) for padded in work.loras]
     if low is not None and weight_on == "output":
         low = torch.mul(low, weights.view(-1, 1), out=torch.empty_like(low))

@@ -47,6 +47,7 @@ class Stages(NamedTuple):
     loras: tuple[PaddedLora | None, ...]
     intermediate: torch.dtype
     target: Target
+    is_fused: bool  # the forward pass did not run here, and kept its pre-activations as `Layer.kept` has them
 
     def forward(
         self, out: torch.Tensor, precision: str, status: torch.Tensor | None, addend: torch.Tensor | None
@@ -56,8 +57,8 @@ class Stages(NamedTuple):
         *first, down = self._projections(plan)
         preactivations, lows = self._preactivations(first)
         rounds = experts.rounding == "deepseek_v4"
-        step = self._activating(preactivations, experts.weight_on == "intermediate")._replace(round_to_bf16=rounds)
-        steps.activate(step, None, plan)
+        step = self._activating(*self._split(preactivations), experts.weight_on == "intermediate")
+        steps.activate(step._replace(round_to_bf16=rounds), None, plan)
         if plan.rows.shape[1] == 1 and out.is_contiguous() and addend is None and down.padded is None and not rounds:
             weights = self.routing.weights.view(-1) if experts.weight_on == "output" else None
             down.routes.project_into(  # a token's one route is its output
@@ -80,11 +81,15 @@ class Stages(NamedTuple):
         """
         plan = self._plan()
         *first, down = self._projections(plan)
-        preactivations = preactivations or self._preactivations(first)[0]
+        if preactivations and self.is_fused:
+            size, both = self.experts.intermediate_size, preactivations[0]
+            gate, up = None if both.shape[1] == size else both[:, :size], both[:, -size:]
+        else:
+            gate, up = self._split(preactivations or self._preactivations(first)[0])
         of_low = down.low_gradient(upstream)
         of_intermediate = down.routes.multiply(*down.terms(upstream, of_low))
-        step = self._activating(preactivations, self.experts.weight_on != "input")
-        results = tuple(self.x.new_empty(each.shape) for each in preactivations)
+        step = self._activating(gate, up, self.experts.weight_on != "input")
+        results = tuple(self.x.new_empty(plan.rows.numel(), each.weight.shape[1]) for each in first)
         of_weights = self.x.new_empty(plan.rows.shape, dtype=torch.float32)
         self.target.steps.activate(step, ActivationGradients(of_intermediate, *self._split(results), of_weights), plan)
         return plan, results, of_weights, down.gradients(wanted, step.out, low, upstream, of_low)
@@ -123,8 +128,7 @@ class Stages(NamedTuple):
         results = [each.forward(self.x, dtype, exact_weights=self.experts.activation.has_a_kink) for each in first]
         return tuple(result for result, _ in results), tuple(low for _, low in results)
 
-    def _activating(self, preactivations: Tensors, weighted: bool) -> Activating:
-        gate, up = self._split(preactivations)
+    def _activating(self, gate: torch.Tensor | None, up: torch.Tensor, weighted: bool) -> Activating:
         weights = self.routing.weights if weighted else None
         return Activating(
             gate, up, self.experts.activation, weights, self.x.new_empty(up.shape, dtype=self.intermediate)

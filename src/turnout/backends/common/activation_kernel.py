@@ -26,7 +26,7 @@ def activate_routes(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`work` is (gate, up, out). The gate, `up` and their gradients all have the same `strides`.
+    """`work` is (gate, up, out). `strides` are those of the gate and `up`, and then those of their gradients.
 
     `gradients` is read only with BACKWARD: Triton cannot compare a tuple that holds a None with None.
     """
@@ -50,6 +50,7 @@ def activate_routes(
 
         if BACKWARD:
             products += upstream * value
+            at = route * strides[2] + column * strides[3]
             if gates is None:
                 by_up = activations.slope_ungated(up, ACTIVATION)
             else:
@@ -63,5 +64,6 @@ def activate_routes(
 def activate(work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
     gate, up, activation, weights, out, round_to_bf16 = work
     (rows, size), dtype = out.shape, tl.bfloat16 if round_to_bf16 else tl.float32
-    arguments = (gate, up, out), gradients, plan.rows, weights, rows, up.stride(), size, gradients is not None
+    strides = up.stride() if gradients is None else (*up.stride(), *gradients.up.stride())
+    arguments = (gate, up, out), gradients, plan.rows, weights, rows, strides, size, gradients is not None
     launch(activate_routes, -(-rows // _ROWS), *arguments, activation, dtype, _ROWS, _COLUMNS, num_warps=_ROWS)

@@ -71,6 +71,7 @@ _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=No
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     """Grids have one axis, because the others stop at 65535. `options` are Triton's own, such as `num_warps`."""
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns unless told, as its default is about to change
+    options.setdefault("sanitize_overflow", False)  # these checks take time to build, and are dropped unless debugging
     wanted, recording = Launch(kernel, programs, args, options), _recording.get()
     if recording is None:
         wanted.run()

@@ -23,7 +23,10 @@ def forward(layer: Layer) -> None:
         expert = _Expert(experts, index)
         # A BLAS sums in an order that depends on the number of rows.
         for batch in routes.split(1) if layer.batch_invariant else (routes,):
-            results[batch] = expert(x[batch // top_k], weights[batch])
+            gate, up = expert.preactivations(x[batch // top_k], weights[batch])
+            results[batch] = expert.finish(gate, up, weights[batch])
+            if layer.kept is not None:
+                layer.kept[batch] = (up if gate is None else torch.cat((gate, up), 1)).to(layer.kept.dtype)
         del expert  # before the next one is dequantised
     add_up(results, order, routing, layer)
 
@@ -74,12 +77,14 @@ class _Expert:
         self.up = self._select(up, decoded)
         self.down = linear(experts.down, index)
 
-    def __call__(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        weight_on = self.experts.weight_on
-        if weight_on == "input":
+    def preactivations(self, x: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
+        if self.experts.weight_on == "input":
             x = x * weights
-        gate = None if self.gate is None else self._round(self.gate(x))
-        hidden = activate(gate, self._round(self.up(x)), self.experts.activation, self.own)
+        return None if self.gate is None else self._round(self.gate(x)), self._round(self.up(x))
+
+    def finish(self, gate: torch.Tensor | None, up: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        weight_on = self.experts.weight_on
+        hidden = activate(gate, up, self.experts.activation, self.own)
         if weight_on == "intermediate":
             hidden = hidden * weights
         result = self._round(self.down(self._round(hidden)))

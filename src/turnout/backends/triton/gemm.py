@@ -85,6 +85,7 @@ def grouped_gemm(
     out_scale: tl.tensor | None,
     outputs: tl.tensor,
     table: tl.tensor | None,
+    kept: tl.tensor | None,
     INPUT_ORDER: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     LOAD: tl.constexpr,
@@ -135,10 +136,15 @@ def grouped_gemm(
     if route_weights is not None:
         at = (route // top_k).to(tl.int64) * token_stride + (route % top_k).to(tl.int64) * slot_stride
         weight = tl.load(route_weights + at, live, 0.0).to(tl.float32)[None, :]
-    result = _finish(sums, matrices, expert, output, weight, table, FORM)
+    linear = _project(sums, matrices, expert, output, weight, FORM)
+    column = strip * WIDTH + tl.arange(0, WIDTH)[:, None]
+    if kept is not None:
+        for i in tl.static_range(len(linear)):
+            start = (route.to(tl.int64) * len(linear) + i) * outputs
+            tl.store(kept + start[None, :] + column, linear[i], live[None, :] & (column < outputs))
+    result = _activate(linear, expert, weight, table, FORM)
 
     target = (route if FORM.scatter else row).to(tl.int64)
-    column = strip * WIDTH + tl.arange(0, WIDTH)[:, None]
     if out_scale is not None:
         result = tl.where(column < outputs, result, 0.0)
         scale = scale_into(tl.max(tl.abs(result), 0), out.dtype.element_ty)
@@ -176,16 +182,15 @@ def split_place(place: tl.tensor, tiles: tl.tensor, strips: tl.tensor) -> tuple[
 
 
 @triton.jit
-def _finish(
+def _project(
     sums: tl.tuple,
     matrices: tl.tuple,
     expert: tl.tensor,
     output: tl.tensor,
     weight: tl.tensor | None,
-    table: tl.tensor | None,
     FORM: tl.constexpr,
-) -> tl.tensor:
-    """Applies the global scales, the biases, the activation and the route's weight."""
+) -> tl.tuple:
+    """The gate, if there is one, and up: the sums with their global scales and biases."""
     linear: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         value = sums[i]
@@ -200,7 +205,13 @@ def _finish(
         linear += (_round(value, FORM),)
     if FORM.interleaved:
         linear = tl.split(value.reshape(value.shape[0] // 2, 2, value.shape[1]).permute(0, 2, 1))
+    return linear
 
+
+@triton.jit
+def _activate(
+    linear: tl.tuple, expert: tl.tensor, weight: tl.tensor | None, table: tl.tensor | None, FORM: tl.constexpr
+) -> tl.tensor:
     ACTIVATION: tl.constexpr = FORM.activation
     if ACTIVATION is None:
         result = linear[0]
@@ -229,6 +240,7 @@ def gemm(
     *,
     activation: Activation | None = None,
     table: torch.Tensor | None = None,
+    kept: torch.Tensor | None = None,
     round_to_bf16: bool = False,
 ) -> None:
     """Writes `out`, which is contiguous, for each row that has an expert. `weights` is (gate, up) or a single one."""
@@ -259,7 +271,8 @@ def gemm(
         *(x.scale, *((0, 0) if x.scale is None else x.scale.stride()), x.routes_per_row),
         *(matrices, inputs, schedule.bounds, schedule.routes, experts, rows),
         *(route_weights, *((0, 0, 0) if route_weights is None else (route_weights.shape[1], *route_weights.stride()))),
-        *(out.data, out.scale, outputs, table, loops.input_order, loops.accumulate, loops.load, form, tile, pdl),
+        *(out.data, out.scale, outputs, table, kept),
+        *(loops.input_order, loops.accumulate, loops.load, form, tile, pdl),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         maxnreg=tile.maxnreg,

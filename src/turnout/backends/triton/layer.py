@@ -60,6 +60,7 @@ def forward(layer: Layer) -> None:
         native_fp8,
         activation=experts.activation,
         table=table,
+        kept=layer.kept,
         round_to_bf16=rounded,
     )
 

@@ -46,6 +46,7 @@ def suits(layer: Layer) -> bool:
         and power_of_two(tokens) * power_of_two(top_k_of(layer.routing)) <= MOST_ROUTES
         and layer.precision != "high"
         and not layer.batch_invariant
+        and layer.kept is None
         and experts.rounding is None
         and experts.weight_on != "input"
         and hidden % GRANULE == 0

@@ -15,7 +15,7 @@ from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
 from ..pipeline.ring import swizzled
 
 BLOCK, multiply = (128, 128), multiply_decoded
-_TILING = Tiling(block_ms=BLOCK_MS, block_k=BLOCK_K.value, num_stages=3, run=32, input_major=True, together=1)
+_TILING = Tiling(block_ms=BLOCK_MS, block_k=BLOCK_K.value, num_stages=3, input_major=True, together=1)
 _PAIRS = gl.constexpr(gl.DotOperandLayout(0, accumulator_layout(HALF_N.value, 16), 2))
 
 # $2 holds the pairs of two outputs. $0 gets their even inputs, and $1 their odd ones.

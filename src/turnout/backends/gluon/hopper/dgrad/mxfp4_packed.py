@@ -20,7 +20,7 @@ from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
 from ..pipeline.ring import swizzled
 
 BLOCK, multiply = None, multiply_decoded
-_TILING = Tiling(block_ms=BLOCK_MS, block_k=BLOCK_K.value, num_stages=4, run=32, input_major=True, together=16)
+_TILING = Tiling(block_ms=BLOCK_MS, block_k=BLOCK_K.value, num_stages=4, input_major=True, together=16)
 _STRIPS, _LINES = gl.constexpr(BLOCK_K // STRIP), gl.constexpr(4 * HALF_N // GRANULE)  # in a half; in a strip of one
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 

@@ -10,8 +10,9 @@ from .....weights import Rows
 from .... import Layer, Matmul, Numerics
 from ....common.numerics import guards_fp16, outputs_dtype, wide_dtype
 from ...operands import Codec
-from ..pipeline.accumulators import SHARE, by_token, count_pieces, piece_tokens, zero_sums
+from ..pipeline.accumulators import SHARE, by_token, piece_tokens, zero_sums
 from ..pipeline.records import HALF_N, Ring, Tiling
+from ..pipeline.rewrites import begin_pieces, end_pieces
 from ..pipeline.ring import await_full, release_stage, swizzled
 
 _NARROW = Tiling(block_ms=(32, 64), block_k=64, num_stages=5, burst=2)
@@ -58,21 +59,25 @@ def multiply(
     DECODE: gl.constexpr,
 ) -> gl.tuple:
     """One step's products stay in flight while the next step's are issued."""
-    PIECES: gl.constexpr = count_pieces(BLOCK_M)
-    sums = [warpgroup_mma_init(zero) for zero in zero_sums(BLOCK_M, 16) + zero_sums(BLOCK_M, 16)]
+    sums = [warpgroup_mma_init(zero) for zero in zero_sums(ring, BLOCK_M) + zero_sums(ring, BLOCK_M)]
+    PIECES: gl.constexpr = len(sums) // 2
     for k in range(steps):
         stage = await_full(ring, step + k)
-        issued = ()
-        for i in gl.static_range(2 * PIECES):
-            weights = _share(ring.weights.index(2 * stage + i // PIECES), GROUP)
-            tokens = piece_tokens(ring, stage, BLOCK_M, i % PIECES, 0)
-            issued += (warpgroup_mma(weights, tokens.permute((1, 0)), sums[i], is_async=True),)
+        tokens, issued = (), ()
+        for i in gl.static_range(PIECES):
+            tokens += (piece_tokens(ring, stage, BLOCK_M, i, 0).permute((1, 0)),)
+        for half in gl.static_range(2):
+            weights = _share(ring.weights.index(2 * stage + half), GROUP)
+            begin_pieces()
+            for i in gl.static_range(PIECES):
+                issued += (warpgroup_mma(weights, tokens[i], sums[half * PIECES + i], is_async=True),)
+            end_pieces()
         sums = issued
-        warpgroup_mma_wait(2 * PIECES, deps=sums)
+        warpgroup_mma_wait(2, deps=sums)
         release_stage(ring, step + k - 1, k > 0)
     done = warpgroup_mma_wait(0, deps=sums)
     release_stage(ring, step + steps - 1, True)
-    return by_token(done, TILING.run)
+    return by_token(done)
 
 
 @gluon.jit

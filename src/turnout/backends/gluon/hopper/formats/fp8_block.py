@@ -10,24 +10,16 @@ from .... import Layer, Matmul, Numerics
 from ....common.numerics import outputs_dtype
 from ...intrinsics import LANES, async_load
 from ...operands import Codec, FlatMatrix
-from ..pipeline.accumulators import (
-    SHARE,
-    accumulator_layout,
-    by_token,
-    count_pieces,
-    piece_rows,
-    piece_start,
-    piece_tokens,
-    zero_sums,
-)
+from ..pipeline.accumulators import SHARE, accumulator_layout, by_token, piece_start, piece_tokens, zero_sums
 from ..pipeline.mailbox import PLAIN
 from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.rewrites import begin_pieces, end_pieces
 from ..pipeline.ring import await_full, release_stage, swizzled, tokens_in
 from .dense import describe  # noqa: F401
 
-_NARROW = Tiling(block_ms=(32, 64), block_k=128, num_stages=5, run=32, burst=2)
-_WIDE = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=4, run=32, burst=2)
-_TWO_TERMS = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=3, run=32)
+_NARROW = Tiling(block_ms=(32, 64), block_k=128, num_stages=5, burst=2)
+_WIDE = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=4, unchunked=(128,), burst=2)
+_TWO_TERMS = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=3, unchunked=(128,))
 
 
 def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
@@ -87,9 +79,7 @@ def multiply(
     if BLOCK_M == 2 * SHARE:
         sums = _multiply_by_tokens(ring, step, steps, TERMS, GROUP, TILING.codec.block_scaled)
     else:
-        sums = by_token(
-            _multiply_by_weights(ring, step, steps, TERMS, GROUP, BLOCK_M, TILING.codec.block_scaled), TILING.run
-        )
+        sums = by_token(_multiply_by_weights(ring, step, steps, TERMS, GROUP, BLOCK_M, TILING.codec.block_scaled))
     return sums
 
 
@@ -103,22 +93,26 @@ def _multiply_by_weights(
     BLOCK_M: gl.constexpr,
     SCALED: gl.constexpr,
 ) -> gl.tuple:
-    PIECES: gl.constexpr = count_pieces(BLOCK_M)
-    sums, parts = zero_sums(BLOCK_M, 8) + zero_sums(BLOCK_M, 8), zero_sums(BLOCK_M, 8)
+    parts = zero_sums(ring, BLOCK_M)
+    sums = parts + parts
+    PIECES: gl.constexpr = len(parts)
     for k in range(steps):
         stage = await_full(ring, step + k)
         token_scales, added = (), ()
         for half in gl.static_range(2):
             weights = ring.weights.index(2 * stage + half).slice(GROUP * SHARE, SHARE)
             issued = ()
+            begin_pieces()
             for i in gl.static_range(PIECES):
                 part = parts[i]
                 for term in gl.static_range(TERMS - 1, -1, -1):
                     tokens = piece_tokens(ring, stage, BLOCK_M, i, term).permute((1, 0))
                     part = warpgroup_mma(weights, tokens, part, use_acc=term < TERMS - 1, is_async=True)
                 issued += (part,)
+            end_pieces()
             for i in gl.static_range(PIECES if half == 0 else 0):
-                scales = ring.token_scales.index(stage).slice(piece_start(BLOCK_M, i), piece_rows(BLOCK_M, i))
+                scales = ring.token_scales.index(stage)
+                scales = scales.slice(piece_start(BLOCK_M, scales.shape[0], i), parts[i].shape[1])
                 token_scales += (scales.load(gl.SliceLayout(0, parts[i].type.layout))[None, :],)
             weight_scale = _weight_scale(ring, stage, 2 * half + GROUP) if SCALED else 1.0
             parts = [warpgroup_mma_wait(0, deps=[part]) for part in issued]

@@ -19,8 +19,9 @@ from ...formats.strips import mantissas, strip_scales
 from ...fragments import GRANULE, STRIP
 from ...intrinsics import async_load
 from ...operands import Codec
-from ..pipeline.accumulators import SHARE, as_operand, by_token, count_pieces, piece_tokens, zero_sums
+from ..pipeline.accumulators import SHARE, as_operand, by_token, piece_tokens, zero_sums
 from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.rewrites import begin_pieces, end_pieces
 from ..pipeline.ring import await_full, release_stage
 from . import dense
 
@@ -28,9 +29,10 @@ STRIPS = gl.constexpr(HALF_N // STRIP)
 _PLAIN_WORDS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 _PLAIN_SCALES = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0]))  # a strip for each warp
+_PRODUCT = gl.constexpr("mul.f32 $0, $1, $2;")
 
-_NARROW = Tiling(block_ms=(8, 16, 32, 64), block_k=128, num_stages=6)
-_WIDE = Tiling(block_ms=(16, 32, 64, 96, 128), block_k=128, num_stages=4)
+_NARROW = Tiling(block_ms=(8, 16, 32, 64), block_k=128, num_stages=6, unchunked=(8, 16))
+_WIDE = Tiling(block_ms=(16, 32, 64, 96, 128), block_k=128, num_stages=4, unchunked=(16,))
 _FP8 = Tiling(block_ms=(32, 64, 96, 128, 160), block_k=128, num_stages=5)
 
 
@@ -47,7 +49,7 @@ def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec)
         return _FP8
     if codec.lines <= 4:
         return _NARROW if narrow else _WIDE
-    return replace(_NARROW, num_stages=5) if narrow else replace(_WIDE, run=32)  # the scales need the room
+    return replace(_NARROW, num_stages=5) if narrow else replace(_WIDE, staging=4096)  # the scales need the room
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
@@ -103,7 +105,7 @@ def multiply(
         sums = _multiply_by_warps(ring, step, steps, GROUP, BLOCK_M, DECODE, gl.constexpr(TILING.codec))
     else:
         sums = _multiply_by_warpgroup(ring, step, steps, GROUP, BLOCK_M, DECODE, gl.constexpr(TILING.codec))
-    return by_token(sums, TILING.run)
+    return by_token(sums)
 
 
 @gluon.jit
@@ -131,11 +133,14 @@ def _load_mantissas(ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, CODEC: gl
 
 @gluon.jit
 def _scale_rows(sums: gl.tuple, factors: gl.tuple) -> gl.tuple:
-    """`factors` has a tensor for each half."""
+    """`factors` has a tensor for each half.
+
+    LLVM would repeat a plain product after the loop, from copies of sums in flight, and ptxas then serialises.
+    """
     scaled = ()
     for i in gl.static_range(len(sums)):
         factor = gl.convert_layout(factors[2 * i // len(sums)], gl.SliceLayout(1, sums[i].type.layout), True)
-        scaled += (sums[i] * factor[:, None],)
+        scaled += (gl.inline_asm_elementwise(_PRODUCT, "=f,f,f", [sums[i], factor[:, None]], gl.float32, True, 1),)
     return scaled
 
 
@@ -156,7 +161,7 @@ def _decode_share(
     CODEC: gl.constexpr,
 ) -> gl.tensor:
     loaded = _load_share(ring, stage, WHICH, GROUP, INDEX, CODEC)
-    return DECODE(loaded[0], loaded[1:], INDEX, ring.tokens[0].dtype, CODEC).reshape(SHARE, GRANULE)
+    return DECODE(loaded[0], loaded[1:], INDEX, ring.tokens.dtype, CODEC).reshape(SHARE, GRANULE)
 
 
 @gluon.jit
@@ -202,30 +207,34 @@ def _multiply_by_warpgroup(
     CODEC: gl.constexpr,
 ) -> gl.tuple:
     """Each decode overlaps the products before it. None is in flight between steps, or ptxas serialises them all."""
-    PIECES: gl.constexpr = count_pieces(BLOCK_M)
+    sums = zero_sums(ring, BLOCK_M) + zero_sums(ring, BLOCK_M)
+    PIECES: gl.constexpr = len(sums) // 2
     GRANULES: gl.constexpr = ring.weights.shape[2] // 8
-    BITS: gl.constexpr = ring.tokens[0].dtype.primitive_bitwidth
-    sums = zero_sums(BLOCK_M, BITS) + zero_sums(BLOCK_M, BITS)
     stage = await_full(ring, step)
-    ahead = _load_share(ring, stage, 0, GROUP, 0, CODEC)
+    ahead = _load_share(ring, stage, 0, GROUP, 0, CODEC), _load_share(ring, stage, 1, GROUP, 0, CODEC)
     unit = _load_mantissas(ring, stage, GROUP, CODEC) if CODEC.split_scales else ()
     for k in range(steps):
         issued, fragments = sums, ()
         for granule in gl.static_range(GRANULES):
-            before, issued = issued, ()
+            before, issued, loaded, tokens = issued, (), (), ()
+            for i in gl.static_range(PIECES):
+                rows = piece_tokens(ring, stage, BLOCK_M, i, 0)
+                tokens += (rows.slice(granule * GRANULE, GRANULE, 1).permute((1, 0)),)
             for half in gl.static_range(2):
-                if granule == 0 and half == 0:
-                    weights = DECODE(ahead[0], ahead[1:], 0, ring.tokens[0].dtype, CODEC).reshape(SHARE, GRANULE)
-                else:
-                    weights = _decode_share(ring, stage, half, GROUP, granule, DECODE, CODEC)
+                weights = DECODE(ahead[half][0], ahead[half][1:], granule, ring.tokens.dtype, CODEC)
+                weights = weights.reshape(SHARE, GRANULE)
+                begin_pieces()
                 for i in gl.static_range(PIECES):
-                    operand, total = as_operand(weights, gl.constexpr(sums[i].type.layout)), before[half * PIECES + i]
-                    tokens = piece_tokens(ring, stage, BLOCK_M, i, 0).slice(granule * GRANULE, GRANULE, 1)
-                    issued += (warpgroup_mma(operand, tokens.permute((1, 0)), total, is_async=True),)
-                    if BITS == 16:  # Triton cannot name 8-bit values in a wait
+                    operand = as_operand(weights, gl.constexpr(sums[i].type.layout))
+                    issued += (warpgroup_mma(operand, tokens[i], before[half * PIECES + i], is_async=True),)
+                    if not operand.dtype.is_fp8():  # Triton cannot name 8-bit values in a wait
                         fragments += (operand,)
+                end_pieces()
+                if granule + 1 < GRANULES:
+                    loaded += (_load_share(ring, stage, half, GROUP, granule + 1, CODEC),)
+            ahead = loaded
         stage = await_full(ring, step + gl.minimum(k + 1, steps - 1))
-        ahead = _load_share(ring, stage, 0, GROUP, 0, CODEC)
+        ahead = _load_share(ring, stage, 0, GROUP, 0, CODEC), _load_share(ring, stage, 1, GROUP, 0, CODEC)
         new_unit = _load_mantissas(ring, stage, GROUP, CODEC) if CODEC.split_scales else ()
         sums = warpgroup_mma_wait(0, deps=issued + fragments)[: 2 * PIECES]
         release_stage(ring, step + k, True)

@@ -14,7 +14,7 @@ from .....activations import Activation
 from ...operands import FlatMatrix
 
 HALF_N = gl.constexpr(128)  # weight rows
-CHUNK = gl.constexpr(32)  # sorted rows are copied, and dealt out to tiles, in runs of this many
+CHUNK = gl.constexpr(32)  # sorted rows are dealt out to tiles, copied and finished in runs of this many
 
 
 @gluon.constexpr_function
@@ -27,10 +27,11 @@ def count(kind: gl.tuple_type) -> int:
 class Tiling:
     """How a weight format is multiplied."""
 
-    block_ms: tuple[int, ...]  # a tile takes the first that holds its rows; each is one or two powers of two
+    block_ms: tuple[int, ...]  # a tile takes the first that holds its rows
     block_k: int  # inputs in a stage of the ring
     num_stages: int
-    run: int = 64  # tokens that leave the registers at a time, through shared memory
+    unchunked: tuple[int, ...] = ()  # the widths whose sums do not come as chunks of tokens
+    staging: int = 8192  # bytes of shared memory through which a warpgroup's results leave
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
     input_major: bool = False  # the weights are stored with the dimension that is summed over outermost
     codec: Any = None  # the format's
@@ -46,7 +47,7 @@ class Fusion:
     activation: Activation | None = None
     gated: bool = False
     weight_at: str | None = None  # the route's weight multiplies the "product", before the bias, or the "result"
-    round_to_bf16: bool = False  # on both lora of the activation, as DeepSeek-V4 does
+    round_to_bf16: bool = False  # on both sides of the activation, as DeepSeek-V4 does
     gather: bool = False  # inputs are in token or route order, not sorted
     scatter: bool = False  # outputs are in route order
     transposed: bool = False  # the GEMM's inputs are a quantised weight's outputs; nothing follows the product
@@ -79,6 +80,7 @@ class Gemm(NamedTuple):
     fusion: Any
     table: Any = None  # `Experts.activation_table`
     lora: Any = None
+    kept: Any = None  # `Layer.kept`
 
 
 class Worklist(NamedTuple):
@@ -97,7 +99,7 @@ class Ring(NamedTuple):
 
     weights: Any  # two for each stage: low, high
     weight_scales: Any
-    tokens: Any  # a pair: the first 128 rows, and the rows beyond them or their second FP8 term
+    tokens: Any  # some parts for each stage: its rows in turn, or its two FP8 terms
     token_scales: Any
     full: Any
     empty: Any

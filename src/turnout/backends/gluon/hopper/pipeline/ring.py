@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...intrinsics import sync_warps
 from .mailbox import PLAIN, allocate_barriers
-from .records import HALF_N, Ring
+from .records import Ring
 
 
 @gluon.constexpr_function
@@ -30,16 +30,13 @@ def allocate_ring(
 ) -> Ring:
     """The format brings the stages of its weights; those of the tokens are alike for all."""
     WIDEST: gl.constexpr = TILING.block_ms[-1]
-    FIRST: gl.constexpr = min(WIDEST, HALF_N)
-    SECOND: gl.constexpr = FIRST if TERMS == 2 else max(WIDEST - FIRST, 8)  # if unused, it takes no memory
+    PART: gl.constexpr = WIDEST & -WIDEST  # a view must be a power of two
+    PARTS: gl.constexpr = TILING.num_stages * TERMS * (WIDEST // PART)
     return Ring(
         weights,
         weight_scales,
-        (
-            gl.allocate_shared_memory(DTYPE, [TILING.num_stages, FIRST, TILING.block_k], swizzled(DTYPE)),
-            gl.allocate_shared_memory(DTYPE, [TILING.num_stages, SECOND, TILING.block_k], swizzled(DTYPE)),
-        ),
-        gl.allocate_shared_memory(gl.float32, [TILING.num_stages, FIRST], PLAIN),
+        gl.allocate_shared_memory(DTYPE, [PARTS, PART, TILING.block_k], swizzled(DTYPE)),
+        gl.allocate_shared_memory(gl.float32, [TILING.num_stages, PART], PLAIN),
         allocate_barriers(TILING.num_stages, 1 + 32 + 64),  # the TMA's byte count, and every thread of both producers
         allocate_barriers(TILING.num_stages, 2),
     )
@@ -49,7 +46,9 @@ def allocate_ring(
 def tokens_in(
     ring: Ring, stage: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr, TERM: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return ring.tokens[ROW // HALF_N + TERM].index(stage).slice(ROW % HALF_N, ROWS)
+    PARTS: gl.constexpr = ring.tokens.shape[0] // ring.full.shape[0]
+    PART: gl.constexpr = ring.tokens.shape[1]
+    return ring.tokens.index(stage * PARTS + (ROW // PART + TERM)).slice(ROW % PART, ROWS)
 
 
 @gluon.jit

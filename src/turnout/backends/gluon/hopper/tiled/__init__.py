@@ -51,7 +51,8 @@ def forward(layer: Layer) -> None:
     (gate, up), down = gate_and_up(experts), Rows(experts.down)
     weight_at, round_to_bf16 = _WEIGHT_AT[experts.weight_on], experts.rounding == "deepseek_v4"
     fusion = Fusion(x.terms, terms, experts.activation, gate is not None, weight_at, round_to_bf16, gather=True)
-    first = _gemm(x, gate or up, up, intermediate, between.rows, scale, fusion)._replace(table=experts.activation_table)
+    first = _gemm(x, gate or up, up, intermediate, between.rows, scale, fusion)
+    first = first._replace(table=experts.activation_table, kept=layer.kept)
     weights = contiguous(routing.weights) if weight_at else None
     work = Worklist(plan.offsets, plan.routes, weights, counters, 1, local, routes, plan.rows.shape[1])
     gemms, matrices = (first,), (gate or up, up)

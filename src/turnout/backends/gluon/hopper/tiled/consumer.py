@@ -1,13 +1,30 @@
-"""The two warpgroups that multiply. A format's tile loop gives them pieces of the product to finish."""
+"""The two warpgroups that multiply. A format's tile loop gives them the product to finish.
+
+Compiling takes as long as the code is. So both GEMMs share the loop of each width, and the widths share an epilogue.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..pipeline.accumulators import SHARE
+from ..pipeline.accumulators import SHARE, as_chunks
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
-from ..pipeline.records import HALF_N, Gemm, Mailbox, Ring, Worklist, WorkTile, count
+from ..pipeline.records import CHUNK, HALF_N, Gemm, Mailbox, Ring, Tiling, Worklist, WorkTile, count
 from .epilogue import finish, finish_transposed, with_factor
 from .lora import add_lora_term
+
+
+@gluon.constexpr_function
+def _last_alike(tiling: Tiling, index: int) -> int:
+    """The widest of a family: the widths that share an epilogue."""
+    widths = tiling.block_ms
+    while index + 1 < len(widths) and not {widths[index], widths[index + 1]} & {*tiling.unchunked}:
+        index += 1
+    return index
+
+
+@gluon.constexpr_function
+def _begins_a_family(tiling: Tiling, index: int) -> bool:
+    return index == 0 or _last_alike(tiling, index - 1) < index
 
 
 @gluon.jit
@@ -22,57 +39,74 @@ def consume_tiles(
     TILING: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
+    GEMMS: gl.constexpr = count(gemms.type)
+    ALIKE: gl.constexpr = GEMMS if gemms[0].fusion.terms_in == gemms[GEMMS - 1].fusion.terms_in else 1
     turn, step = 0, 0
-    for P in gl.static_range(count(gemms.type)):
-        while await_gemm(mail, turn) == P:
-            _multiply_tile(
-                mail, ring, turn, step, read(mail, turn), gemms[P], work, row_max, MULTIPLY, DECODE, TILING, GROUP
-            )
+    for P in gl.static_range(0, GEMMS, ALIKE):
+        while await_gemm(mail, turn) < P + ALIKE:
+            tile = read(mail, turn)
+            steps = gl.cdiv(gl.where(tile.gemm == 0, gemms[0].inputs, gemms[GEMMS - 1].inputs), TILING.block_k)
+            steps = gl.maximum(steps, 1)  # a path around the loop would cost a second set of zeros
+            for i in gl.static_range(len(TILING.block_ms)):
+                if _begins_a_family(TILING, i):
+                    least, most = TILING.block_ms[i - 1] if i else 0, TILING.block_ms[_last_alike(TILING, i)]
+                    if (tile.rows > least) & (tile.rows <= most):
+                        sums = _multiply(ring, step, steps, tile.rows, gemms[P], MULTIPLY, DECODE, TILING, GROUP, i)
+                        await_signal(mail.described, turn)
+                        for Q in gl.static_range(P, P + ALIKE):
+                            if ALIKE == 1 or tile.gemm == Q:
+                                _finish_tile(sums, mail, turn, tile, gemms[Q], work, row_max, TILING, GROUP)
             signal(mail.finished, turn)
-            step += gl.cdiv(gemms[P].inputs, TILING.block_k)
+            step += steps
             turn += 1
 
 
 @gluon.jit
-def _multiply_tile(
-    mail: Mailbox,
+def _multiply(
     ring: Ring,
-    turn: gl.tensor,
     step: gl.tensor,
-    tile: WorkTile,
+    steps: gl.tensor,
+    rows: gl.tensor,
     gemm: Gemm,
-    work: Worklist,
-    row_max: gl.shared_memory_descriptor,
     MULTIPLY: gl.constexpr,
     DECODE: gl.constexpr,
     TILING: gl.constexpr,
     GROUP: gl.constexpr,
+    I: gl.constexpr,
+) -> gl.tuple:
+    """By the first width, from the I-th on, that holds the rows. The sums have the type of the family's widest."""
+    WIDTH: gl.constexpr = TILING.block_ms[I]
+    WIDEST: gl.constexpr = TILING.block_ms[_last_alike(TILING, I)]
+    if WIDTH == WIDEST or rows <= WIDTH:
+        sums = MULTIPLY(ring, step, steps, gemm.fusion.terms_in, GROUP, WIDTH, TILING, DECODE)
+        if WIDTH < WIDEST or not _begins_a_family(TILING, I):
+            sums = as_chunks(sums[: len(sums) // 2], WIDEST) + as_chunks(sums[len(sums) // 2 :], WIDEST)
+    else:
+        sums = _multiply(ring, step, steps, rows, gemm, MULTIPLY, DECODE, TILING, GROUP, I + 1)
+    return sums
+
+
+@gluon.jit
+def _finish_tile(
+    sums: gl.tuple,
+    mail: Mailbox,
+    turn: gl.tensor,
+    tile: WorkTile,
+    gemm: Gemm,
+    work: Worklist,
+    row_max: gl.shared_memory_descriptor,
+    TILING: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> None:
-    steps = gl.cdiv(gemm.inputs, TILING.block_k)
-    for i in gl.static_range(len(TILING.block_ms)):
-        if (tile.rows > (TILING.block_ms[i - 1] if i else 0)) & (tile.rows <= TILING.block_ms[i]):
-            sums = MULTIPLY(ring, step, steps, gemm.fusion.terms_in, GROUP, TILING.block_ms[i], TILING, DECODE)
-            await_signal(mail.described, turn)
-            if len(gemm.fusion.ranks) > 0:
-                sums = _add_lora(sums, mail, turn, tile, gemm, work, GROUP, TILING)
-            lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
-            for j in gl.static_range(len(lows)):
-                if gemm.fusion.transposed:
-                    finish_transposed(lows[j], highs[j], tile, gemm, work, GROUP, j * lows[0].shape[0], TILING.together)
-                else:
-                    finish(
-                        lows[j],
-                        highs[j],
-                        mail,
-                        turn,
-                        tile,
-                        gemm,
-                        work,
-                        row_max,
-                        GROUP,
-                        j * lows[0].shape[0],
-                        TILING.codec.row_factors,
-                    )
+    if len(gemm.fusion.ranks) > 0:
+        sums = _add_lora(sums, mail, turn, tile, gemm, work, GROUP, TILING)
+    lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
+    for j in gl.static_range(len(lows)):
+        if j == 0 or tile.rows > j * CHUNK:
+            if gemm.fusion.transposed:
+                finish_transposed(lows[j], highs[j], tile, gemm, work, GROUP, j * CHUNK, TILING.together)
+            else:
+                finish(lows[j], highs[j], mail, turn, tile, gemm, work, row_max, GROUP, j * CHUNK, TILING)
 
 
 @gluon.jit

@@ -24,7 +24,7 @@ def finish(
     row_max: gl.shared_memory_descriptor,
     GROUP: gl.constexpr,
     START: gl.constexpr,
-    FACTORS: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> None:
     """`low` and `high` are [rows, outputs]. The warpgroups share out a half's outputs, or else the tile's rows."""
     FUSION: gl.constexpr = gemm.fusion
@@ -37,15 +37,29 @@ def finish(
     if FUSION.weight_at is not None:
         row = ROW + gl.arange(0, low.shape[0], gl.SliceLayout(1, low.type.layout))
         weight = gl.load(work.weights + routes_of(work, tile, row)).to(gl.float32)[:, None]
-    low = _project(low, weight, mail, 2 * (turn & 1), COLUMN, gemm.low, FUSION, FACTORS)
+    low = _project(low, weight, mail, 2 * (turn & 1), COLUMN, gemm.low, FUSION, TILING.codec.row_factors)
+    high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, gemm.high, FUSION, TILING.codec.row_factors)
+    if gemm.kept is not None:
+        stride = (2 if FUSION.gated else 1) * gemm.outputs
+        _store((low, high), gemm.kept, stride, True, ROW, COLUMN, tile, gemm, work, TILING.staging)
     if FUSION.gated:
-        high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, gemm.high, FUSION, FACTORS)
-        result = activate(low, high, gl.constexpr(FUSION.activation), gemm.table, tile.expert)
-        _store(result, weight, ROW, COLUMN, tile, gemm, work, row_max, GROUP)
+        halves = (activate(low, high, gl.constexpr(FUSION.activation), gemm.table, tile.expert),)
     else:
-        _store(_activate_alone(low, FUSION), weight, ROW, COLUMN, tile, gemm, work, row_max, GROUP)
-        high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, gemm.high, FUSION, FACTORS)
-        _store(_activate_alone(high, FUSION), weight, ROW, HALF_N + COLUMN, tile, gemm, work, row_max, GROUP)
+        halves = _activate_alone(low, FUSION), _activate_alone(high, FUSION)
+
+    results = ()
+    for i in gl.static_range(len(halves)):
+        values = halves[i] * weight if FUSION.weight_at == "result" else halves[i]
+        if FUSION.round_to_bf16:
+            values = values.to(gl.bfloat16).to(gl.float32)
+        if gemm.out_scale is not None:
+            values = _rescale(values, ROW, tile.column + i * HALF_N, tile, gemm, row_max, GROUP)
+        results += (values,)
+    STAGING: gl.constexpr = TILING.staging if gemm.out_scale is None else 0
+    for term in gl.static_range(gl.constexpr(FUSION.terms_out)):
+        out, stride = gemm.out + term * gemm.outputs, FUSION.terms_out * gemm.outputs
+        _store(results, out, stride, FUSION.scatter, ROW, COLUMN, tile, gemm, work, STAGING)
+        results = [each - each.to(out.dtype.element_ty).to(gl.float32) for each in results]
 
 
 @gluon.jit
@@ -60,7 +74,8 @@ def finish_transposed(
     TOGETHER: gl.constexpr,
 ) -> None:
     both = gl.join(low, high).reshape(low.shape[0], SHARE // TOGETHER, TOGETHER, 2).permute(0, 1, 3, 2)
-    _store(both.reshape(low.shape[0], HALF_N), None, START, GROUP * HALF_N, tile, gemm, work, None, GROUP)
+    halves = (both.reshape(low.shape[0], HALF_N),)
+    _store(halves, gemm.out, gemm.outputs, gemm.fusion.scatter, START, GROUP * HALF_N, tile, gemm, work, 0)
 
 
 @gluon.jit
@@ -115,9 +130,9 @@ def _row_layout(columns: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _along_rows(values: gl.tensor, FUSION: gl.constexpr) -> gl.tensor:
+def _along_rows(values: gl.tensor) -> gl.tensor:
     ROWS: gl.constexpr = _row_layout(values.shape[1])
-    if (values.shape[1] == HALF_N and not FUSION.transposed) or values.type.layout == ROWS:
+    if values.shape[0] == SHARE or values.type.layout == ROWS:
         turned = gl.convert_layout(values, ROWS)
     else:  # to transpose, `convert_layout` takes two barriers for every 16 rows
         turned = gl.allocate_shared_memory(values.dtype, values.shape, swizzled(values.dtype), values).load(ROWS)
@@ -126,38 +141,34 @@ def _along_rows(values: gl.tensor, FUSION: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _store(
-    values: gl.tensor,
-    weight: gl.tensor,
+    halves: gl.tuple,
+    out: gl.tensor,
+    stride: gl.tensor,
+    SCATTER: gl.constexpr,
     ROW: gl.constexpr,
     COLUMN: gl.constexpr,
     tile: WorkTile,
     gemm: Gemm,
     work: Worklist,
-    row_max: gl.shared_memory_descriptor,
-    GROUP: gl.constexpr,
+    STAGING: gl.constexpr,
 ) -> None:
-    FUSION: gl.constexpr = gemm.fusion
-    DTYPE: gl.constexpr = gemm.out.dtype.element_ty
-    ROWS: gl.constexpr = _row_layout(values.shape[1])
-    if FUSION.weight_at == "result":
-        values *= weight
-    if FUSION.round_to_bf16:
-        values = values.to(gl.bfloat16).to(gl.float32)
-    if gemm.out_scale is not None:
-        values = _rescale(values, ROW, tile.column + COLUMN // HALF_N * HALF_N, tile, gemm, row_max, GROUP)
-
-    row = ROW + gl.arange(0, values.shape[0], gl.SliceLayout(1, ROWS))
-    column = tile.column + COLUMN + gl.arange(0, values.shape[1], gl.SliceLayout(0, ROWS))
-    inside = (row < tile.rows)[:, None] & (column < gemm.outputs)[None, :]
-    stride = FUSION.terms_out * gemm.outputs
-    if FUSION.scatter:
-        target = gemm.out + (routes_of(work, tile, row).to(gl.int64) * stride)[:, None] + column[None, :]
+    """Two halves take one trip through shared memory if they fit. Of a gated GEMM, they are a row's gate and up."""
+    WIDTH: gl.constexpr = halves[0].shape[1]
+    halves = [each.to(out.dtype.element_ty) for each in halves]
+    if len(halves) == 2 and halves[0].numel * halves[0].dtype.primitive_bitwidth <= 4 * STAGING:
+        halves = (gl.join(halves[0], halves[1]).permute(0, 2, 1).reshape(halves[0].shape[0], 2 * WIDTH),)
+    ROWS: gl.constexpr = _row_layout(halves[0].shape[1])
+    row = gl.arange(0, halves[0].shape[0], gl.SliceLayout(1, ROWS))  # with ROW in it, each would keep a register
+    if SCATTER:
+        starts = out + (routes_of(work, tile, ROW + row).to(gl.int64) * stride)[:, None]
     else:
-        target = gemm.out + tile.first_row.to(gl.int64) * stride + ((row * stride)[:, None] + column[None, :])
-    for term in gl.static_range(gl.constexpr(FUSION.terms_out)):
-        rounded = values.to(DTYPE)
-        gl.store(target + term * gemm.outputs, _along_rows(rounded, FUSION), inside)
-        values -= rounded.to(gl.float32)
+        starts = out + (tile.first_row + ROW).to(gl.int64) * stride + (row * stride)[:, None]
+    index = gl.arange(0, halves[0].shape[1], gl.SliceLayout(0, ROWS))[None, :]
+    for i in gl.static_range(len(halves)):
+        half, column = i + index // WIDTH, tile.column + COLUMN + index % WIDTH
+        place = column + half * (gemm.outputs if gemm.fusion.gated else HALF_N)
+        inside = (row < tile.rows - ROW)[:, None] & ((column if gemm.fusion.gated else place) < gemm.outputs)
+        gl.store(starts + place, _along_rows(halves[i]), inside)
 
 
 @gluon.jit
@@ -174,7 +185,7 @@ def _rescale(
     if values.shape[1] == HALF_N:
         peak = gl.max(gl.abs(values), 1)
     else:  # the other warpgroup holds the rest of the block
-        values = _along_rows(values, gemm.fusion)
+        values = _along_rows(values)
         peak = gl.max(gl.abs(values), 1)
         row_max.index(GROUP).slice(0, peak.shape[0]).store(peak)
         run("bar.sync 15, 256;")

@@ -21,14 +21,14 @@ from ..dgrad import DGRAD_LOOPS
 from ..formats import LOOPS
 from ..pipeline.mailbox import PLAIN, allocate_mailbox
 from ..pipeline.records import CHUNK, HALF_N, Gemm, Worklist, count
+from ..pipeline.rewrites import with_rewrites
 from ..pipeline.ring import allocate_ring
 from .consumer import consume_tiles
-from .eviction import with_policies
 from .producers import produce_tokens, produce_weights
 from .scheduler import schedule
 
 
-@with_policies
+@with_rewrites
 @gluon.jit(do_not_specialize=["lead", "experts", "rows", "per_input_row", "scale_row_stride", "scale_block_stride"])
 def hopper_tiled_gemm(
     low: gl.base_value,
@@ -106,8 +106,6 @@ def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklis
         loop, decode = DGRAD_LOOPS[weight.format], DGRAD_LOOPS[weight.format].decode
     biased = any(rows.weight.bias is not None for rows in matrices)
     tiling = replace(loop.tiling(narrow, x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
-    if gemms[-1].out.itemsize == 4:
-        tiling = replace(tiling, run=32)  # there is room for 8 KiB
     if is_input_major(matrices[0].weight):
         tiling = replace(tiling, input_major=True, burst=1)
     outputs = gemms[0].outputs, gemms[0].outputs, gemms[-1].outputs

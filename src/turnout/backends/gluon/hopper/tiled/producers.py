@@ -7,8 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ...intrinsics import arrive_after_copies, async_load, load_acquire, opaque, reinterpret, tma_load
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
 from ..pipeline.records import CHUNK, HALF_N, Gemm, Mailbox, Ring, Worklist, WorkTile, column_tiles, count
+from ..pipeline.rewrites import make_policy, note_policy
 from ..pipeline.ring import await_empty, tokens_in
-from .eviction import make_policy, note_policy
 
 BURST_ROWS = gl.constexpr(64)  # wider tiles are bound by the tensor cores, and need every stage in flight
 NOTICE = gl.constexpr(3)  # steps before a tile's last load at which the next is asked for
