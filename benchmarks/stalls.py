@@ -108,7 +108,7 @@ def cold_run(format: str, warms_up: bool, folder: str, parent: Connection) -> No
     import triton
 
     model, compiled = build(format), []
-    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.append(fn.name)
+    triton.knobs.compilation.listener = lambda src, **_: compiled.append(src.name)
     parent.send("ready")
     parent.recv()
     training, start = steps(model), time.perf_counter()

@@ -40,6 +40,10 @@ def test_it_can_be_turned_off(start):
     finish(start("opted_out", TURNOUT_BACKGROUND="0"))
 
 
+def test_kernels_compile_while_tritons_hooks_are_set(start):
+    finish(start("monitored", TURNOUT_BACKGROUND="0"))
+
+
 def test_ranks_that_share_a_cache_compile_a_kernel_once(start):
     ranks = [start("one_rank", TURNOUT_BACKGROUND="0") for _ in range(2)]
     assert sorted(int(finish(rank)[0]) for rank in ranks) == [0, 1]

@@ -2,7 +2,7 @@
 
     python -m support.cold_start NAME
 
-Without a GPU they compile for an H100, and only `route`, whose kernels are small.
+Without a GPU they compile for an H100, and only `route` and `plan`, whose kernels are small.
 """
 
 import os
@@ -69,6 +69,14 @@ def others_follow():
 def opted_out():
     first_call()
     assert background._worker.process is None and len(compiled) == 1
+
+
+def monitored():
+    """As vLLM is once it has warmed up. This kernel has a record among its constants."""
+    hook = triton.knobs.runtime.jit_cache_hook = triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
+    for launch in launches(describe(turnout.route, torch.zeros(4, 8), turnout.Router(2)), GPU, 4):
+        launch.load(90)
+    assert compiled and triton.knobs.runtime.jit_cache_hook is triton.knobs.runtime.jit_post_compile_hook is hook
 
 
 def one_rank():

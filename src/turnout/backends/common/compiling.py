@@ -25,6 +25,7 @@ from triton.runtime.jit import JITCallable, create_function_from_signature
 # Triton's hooks and knobs are global, and a kernel that one thread is loading looks loaded to another.
 _lock = threading.RLock()
 _hashed: set[int] = set()
+_JIT_HOOKS = ("jit_cache_hook", "jit_post_compile_hook")
 
 
 def _renew_lock() -> None:
@@ -38,11 +39,24 @@ os.register_at_fork(after_in_child=_renew_lock)  # the thread that held it does 
 @contextmanager
 def compiler(kernel: Any, args: tuple[Any, ...]) -> Iterator[None]:
     """Held by all that may compile. Line numbers cost time, so they are left out unless asked for."""
-    with _lock, knobs.compilation.scope():
+    with _lock, knobs.compilation.scope(), _without_jit_hooks():
         _hash_callees_first(kernel, *args)
         if "TRITON_DISABLE_LINE_INFO" not in os.environ:
             knobs.compilation.disable_line_info = True
         yield
+
+
+@contextmanager
+def _without_jit_hooks() -> Iterator[None]:
+    """For these, Triton writes a kernel's constants as JSON, and raises at records and functions. vLLM sets one."""
+    hooks = {name: hook for name in _JIT_HOOKS if (hook := getattr(knobs.runtime, name))}
+    try:
+        for name in hooks:
+            setattr(knobs.runtime, name, None)
+        yield
+    finally:
+        for name, hook in hooks.items():
+            setattr(knobs.runtime, name, hook)
 
 
 def _hash_callees_first(*values: Any) -> None:
