@@ -40,7 +40,7 @@ def check_routes(module: torch.nn.Module, count: int, ids: torch.Tensor, weights
     """
     note = module.__dict__.get(ROUTER)
     matrix = None if note is None else parameters_of(note[0]).get("weight")
-    choices = module.__dict__.get("num_experts", count) if matrix is None else matrix.size(0) - note[1]  # type: ignore[index]
+    choices = module.__dict__.get("num_experts", count) if matrix is None else matrix.shape[0] - note[1]  # type: ignore[index]
     if choices <= count or getattr(module.__dict__.get("config"), "distributed_config", None) is not None:
         return
     message = (

@@ -63,7 +63,7 @@ class ExpertsModule(SavedExperts):
             return self._across_ranks(x, Routing(expert_ids, weights), self.as_experts(loras), options)
         experts: Any = self._read(loras)
         if experts.placement is None:
-            check_routes(self, experts.projections[-1].data.size(0), expert_ids, weights)
+            check_routes(self, experts.projections[-1].data.shape[0], expert_ids, weights)
         return apply_experts(x, Routing(expert_ids, weights), experts, **{"out_dtype": x.dtype, **options})
 
     def _across_ranks(self, x: torch.Tensor, routing: Routing, own: Experts, options: dict[str, Any]) -> torch.Tensor:

@@ -96,6 +96,6 @@ def _forward(
     loras: Loras | None = None,
 ) -> torch.Tensor:
     refuse_jit_trace()
-    check_routes(module, tensor_of(module, "down_proj").size(0), top_k_index, top_k_weights)
+    check_routes(module, tensor_of(module, "down_proj").shape[0], top_k_index, top_k_weights)
     experts: Any = read_unchecked(module, loras)
     return apply_experts(hidden_states, Routing(top_k_index, top_k_weights), experts, out_dtype=hidden_states.dtype)
