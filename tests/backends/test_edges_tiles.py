@@ -55,6 +55,7 @@ TRITON_CASES = [
     Case("mxfp4-input_major", "mxfp4", input_major=True, gain=0.02),
     Case("mxfp4-converted", "mxfp4", FP16, gain=0.5),
     Case("nvfp4", "nvfp4", gain=0.02),
+    Case("nvfp4-odd", "nvfp4", sizes=(0, 208, 80), gain=0.02),
     *(Case(f"int4-{n}", "int4", experts={"block": (1, n)}, gain=0.02) for n in (32, 128)),
 ]
 TRITON_COUNTS = [[9, 0, 1, 2], [33, 0, 1, 2], [65, 0, 1, 2], [129, 0, 1, 2], [1200, 0, 1, 130]]

@@ -48,6 +48,7 @@ KINDS = {
     "decoded fp8": TileKind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4)), True),
     "scaled 4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(32, 64, 64, 2, 3, maxnreg=255)), True),
     "4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(64, 128, 64, 4, 3, maxnreg=255))),
+    "narrow 4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(32, 64, 64, 2, 3, maxnreg=255))),
     "e2m1": TileKind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
     "e2m1, converted x": TileKind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
     "input-major e2m1": TileKind(2, 0.625, (Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),

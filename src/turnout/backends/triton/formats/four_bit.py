@@ -10,4 +10,5 @@ def decline(weight: Weight, x: torch.dtype) -> str | None:
 
 
 def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
-    return "4-bit"
+    """Unaligned rows take registers that the wider tile does not have."""
+    return "narrow 4-bit" if weight.shape[2] % 32 else "4-bit"

@@ -14,11 +14,16 @@ from .matrix import Matrix, in_order
 from .strips import by_input, line_at, load_words, place_in_line
 
 layout_of, decline, numerics = matrix.layout_of, four_bit.decline, mxfp4.numerics
-tile_kind, input_order, accumulate = four_bit.tile_kind, in_order, None
+input_order, accumulate = in_order, None
 _FOLDED = tl.constexpr(FOLDED)
 # For each bit of a code, five bits for its place in each of a word's eight slots.
 _SLOTS = [half for register in BIT_PLACES for half in register]
 _PLACES = tl.constexpr(tuple(sum(places[bit] << 5 * i for i, places in enumerate(_SLOTS)) for bit in range(4)))
+
+
+def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
+    """The wider tile spills where x is converted, and Triton 3.6 fails to compile it for SM100."""
+    return "narrow 4-bit"
 
 
 @triton.jit
