@@ -154,7 +154,7 @@ def check_types_and_recompute():
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     for saved, passes in ((), 2), (("*.w13.grouped_mm",), 1):
         module.configure_remat_regions(saved)
-        with mock.patch.object(training.experts, "_forward", wraps=training.experts._forward) as forward:
+        with mock.patch.object(training, "layer", wraps=training.layer) as forward:
             found = step(module, context, torch.bfloat16, remat.checkpoint()(module))
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
         assert forward.call_count == passes
