@@ -1,12 +1,11 @@
 """What the kernels need to know about a GPU."""
 
-import os
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from .errors import check_choice
+from .errors import is_switched_on
 
 
 class Gpu(NamedTuple):
@@ -27,6 +26,5 @@ def gpu_of(device: torch.device) -> Gpu | None:
 def _describe(index: int) -> Gpu:
     found: Any = torch.cuda.get_device_properties(index)
     capability = 10 * found.major + found.minor
-    pdl = os.environ.get("TURNOUT_PDL") or "1"
-    check_choice("TURNOUT_PDL", pdl, ("0", "1"))
-    return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin, pdl == "1")
+    pdl = is_switched_on("TURNOUT_PDL", "1")
+    return Gpu(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin, pdl)

@@ -1,5 +1,6 @@
 """Argument checks. Every message names the argument, what was expected and what came."""
 
+import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ def check_type(name: str, value: object, kind: type) -> None:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise bad_value(name, "one of " + ", ".join(map(repr, choices)), repr(value))
+
+
+def is_switched_on(variable: str, default: str = "0") -> bool:
+    """By the environment, in which an empty value counts as none."""
+    setting = os.environ.get(variable) or default
+    check_choice(variable, setting, ("0", "1"))
+    return setting == "1"
 
 
 def check_int(name: str, value: object, low: int, high: int | None = None) -> None:

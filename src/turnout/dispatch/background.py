@@ -23,7 +23,7 @@ import torch
 from ..backends.common.launch import before_compiling
 from ..backends.common.outline import CallOutline
 from ..device import Gpu
-from ..errors import check_choice
+from ..errors import is_switched_on
 from .calls import Call, inputs, trained_inputs
 
 USUAL_TOKENS = 16384  # no choice of kernel changes beyond this, unless an expert is rarely chosen
@@ -102,9 +102,8 @@ atexit.register(lambda: _worker.stop())
 
 
 def start(assignments: list[Assignment]) -> None:
-    choice = os.environ.get("TURNOUT_BACKGROUND") or "1"
-    check_choice("TURNOUT_BACKGROUND", choice, ("0", "1"))
-    if choice == "0" or find_spec(_WORKER) is None:  # an exported solution leaves the worker out
+    # An exported solution leaves the worker out.
+    if not is_switched_on("TURNOUT_BACKGROUND", "1") or find_spec(_WORKER) is None:
         return
     try:
         _worker.give(assignments)

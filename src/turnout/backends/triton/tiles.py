@@ -37,6 +37,8 @@ class TileKind(NamedTuple):
     scales_products: bool = False  # so a step must lie within one of the weight's blocks
 
 
+_NARROW_4_BIT = Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(32, 64, 64, 2, 3, maxnreg=255)
+
 # Scales that multiply each step's product need a second set of sums, which leaves registers for 64 tokens only.
 # Two warps keep e2m1's 16 tokens off wgmma, where Triton waits for each fragment that comes from registers.
 KINDS = {
@@ -46,9 +48,9 @@ KINDS = {
     "scaled 16-bit": TileKind(2, 2, (Tile(16, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4))),
     "fp8": TileKind(1, 1, (Tile(16, 128, 128, 4, 4), Tile(64, 128, 64, 8, 4)), True),
     "decoded fp8": TileKind(2, 1, (Tile(16, 128, 128, 4, 4), Tile(32, 128, 64, 4, 4)), True),
-    "scaled 4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(32, 64, 64, 2, 3, maxnreg=255)), True),
+    "scaled 4-bit": TileKind(2, 2, _NARROW_4_BIT, True),
     "4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(64, 128, 64, 4, 3, maxnreg=255))),
-    "narrow 4-bit": TileKind(2, 2, (Tile(16, 64, 64, 2, 3, maxnreg=255), Tile(32, 64, 64, 2, 3, maxnreg=255))),
+    "narrow 4-bit": TileKind(2, 2, _NARROW_4_BIT),
     "e2m1": TileKind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),
     "e2m1, converted x": TileKind(2, 0.625, (Tile(8, 128, 128, 4, 4), Tile(16, 64, 128, 2, 4))),
     "input-major e2m1": TileKind(2, 0.625, (Tile(16, 64, 128, 2, 4), Tile(32, 128, 128, 4, 3))),

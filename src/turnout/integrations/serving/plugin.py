@@ -1,24 +1,15 @@
-"""Switching a plugin on, checking its engine's release, and taking a layer over or leaving it."""
+"""Checking the release of a plugin's engine, and taking a layer over or leaving it."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging import Logger
 from typing import Any, NamedTuple, TypeVar
-
-from ...errors import check_choice
 
 Choice = TypeVar("Choice")
 
 
 class NotCovered(Exception):
     """Its message is the reason."""
-
-
-def is_switched_on(variable: str) -> bool:
-    setting = os.environ.get(variable) or "0"
-    check_choice(variable, setting, ("0", "1"))
-    return setting == "1"
 
 
 class Engine(NamedTuple):

@@ -56,9 +56,9 @@ def _read_published_experts(model: PreTrainedModel, state: State) -> None:
     is_modelopt = any(key.endswith(".weight_scale_2") for key in state)
     export, names = plan(as_new(model), layers, divides=not is_modelopt)
     for path, like in layers.items():
-        if not export.has_stacks and all(key in state for key in export.keys(names[path], like)):
+        if not export.has_stacks and state.keys() >= (keys := {*export.keys(names[path], like)}):
             held = ExpertsModule(export.read(names[path], like, state))
-            for key in export.keys(names[path], like):
+            for key in keys:
                 del state[key]
             state |= {f"{path}.{name}": tensor for name, tensor in held.state_dict().items()}
 
@@ -81,12 +81,13 @@ def _rename(model: PreTrainedModel, state: State) -> None:
                 pending[target] = copy.deepcopy(by_pattern[pattern]), []
             pending[target][0].add_tensor(target, key, pattern, state[key])  # type: ignore[arg-type]
             pending[target][1].append(key)
+    replaced = replacements(model)
     for target, (converter, keys) in pending.items():
         with suppress(RuntimeError, ValueError, AttributeError):
             made = converter.convert(target, model=model, config=model.config)
             made = {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
             if all(
-                key not in own or each.shape == own[key].shape or key.rpartition(".")[0] in replacements(model)
+                key not in own or each.shape == own[key].shape or key.rpartition(".")[0] in replaced
                 for key, each in made.items()
             ):
                 for key in keys:

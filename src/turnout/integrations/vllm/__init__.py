@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from ..serving.plugin import Engine, is_switched_on
+from ...errors import is_switched_on
+from ..serving.plugin import Engine
 
 __all__ = ["register"]
 
