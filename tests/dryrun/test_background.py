@@ -1,12 +1,15 @@
 """Compiling beside the caller, from an empty cache."""
 
+import logging
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from turnout.backends.common import compiling
 from turnout.dispatch import background
 
 
@@ -34,6 +37,19 @@ def test_the_other_variants_follow_and_the_worker_ends_with_the_program(start, t
     assert errors.count("Turnout is compiling kernels") == 1 and str(tmp_path) in errors
     with pytest.raises(ProcessLookupError):
         os.kill(int(worker), 0)
+
+
+def test_a_thread_that_arrives_while_another_announces_stays_quiet(caplog, monkeypatch, tmp_path):
+    def let_another_in(record):
+        if threading.current_thread() is not other:
+            other.start()
+            other.join()
+        return True
+
+    other = threading.Thread(target=compiling.announce, args=(str(tmp_path),))
+    monkeypatch.setattr(logging.getLogger("turnout"), "filters", [let_another_in])
+    compiling.announce(str(tmp_path))
+    assert len(caplog.records) == 1
 
 
 def test_it_can_be_turned_off(start):

@@ -25,6 +25,7 @@ from triton.runtime.jit import JITCallable, create_function_from_signature
 # Triton's hooks and knobs are global, and a kernel that one thread is loading looks loaded to another.
 _lock = threading.RLock()
 _hashed: set[int] = set()
+_announced: dict[str, object] = {}
 _JIT_HOOKS = ("jit_cache_hook", "jit_post_compile_hook")
 
 
@@ -118,6 +119,7 @@ def once(variant: str, compile: Callable[[], Any], wait: bool = True) -> Any:
         return kernel
 
 
-@cache
 def announce(folder: str) -> None:
-    logging.getLogger("turnout").warning("Turnout is compiling kernels. Later runs find them in %s", folder)
+    mine = object()
+    if _announced.setdefault(folder, mine) is mine:  # atomic, and waits for no compile as the lock would
+        logging.getLogger("turnout").warning("Turnout is compiling kernels. Later runs find them in %s", folder)
