@@ -126,7 +126,7 @@ def test_hopper_streamed(format, sizes, backend, device):
     problem = Problem(replace(plain(format, backend), sizes=(6, *sizes), gain=0.02), device, backend)
     for tokens in (1, 2, 3, 4)[: 2 if has_packed_form(format) else 4]:
         problem.draw(tokens)
-        assert "hopper_streamed_down" in turnout.explain(*problem.args, backend=backend).kernels
+        assert "streamed_down" in turnout.explain(*problem.args, backend=backend).kernels
         problem.check(problem.run())
 
 

@@ -23,7 +23,7 @@ def test_no_kernel_starts_early_when_it_is_off(pdl):
                 for each in launches(call, GPUS[90]._replace(pdl=pdl), tokens)
                 if each.options.get("launch_pdl")
             }
-    assert early >= {"hopper_tiled_gemm", "hopper_streamed_up", "grouped_gemm"} if pdl else not early
+    assert early >= {"hopper_tiled_gemm", "streamed_up", "grouped_gemm"} if pdl else not early
 
 
 @pytest.mark.gpu

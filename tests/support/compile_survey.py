@@ -100,7 +100,7 @@ def select(gpu, backend, turn, turns):
         (name, each) for name, call in calls[turn::turns] for each in distinct_launches(call, gpu, MAX_TOKENS).values()
     ]
     if backend == "hopper":
-        return [(name, each) for name, each in chosen if each.name.startswith("hopper")]
+        return [(name, each) for name, each in chosen if ".gluon." in each.kernel.fn.__module__]
     rest = [(name, each) for name, call in calls for power in range(15) for each in launches(call, gpu, 2**power)]
     rest += [("other", each) for each in other_launches(gpu)]
     covered = {family(each) for _, each in chosen}

@@ -4,15 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
+from ...formats.fp8_block import FP8
 from ...weights import Weight
 from ..common.launch import launch
+from ..triton.formats.decode import decode_fp8
 
 _COLUMNS = 1024
 _REACH = 2**35  # bytes: the tiled kernel's offsets count 16-byte units in an int32
 
 
 @triton.jit(do_not_specialize=["scale_row_stride", "scale_block_stride"])
-def hopper_copy_rows(
+def copy_rows(
     x: tl.tensor,
     strides: tl.tuple,
     scale: tl.tensor,
@@ -25,11 +27,16 @@ def hopper_copy_rows(
     per_row = tl.cdiv(size, COLUMNS)
     row = (tl.program_id(0) // per_row).to(tl.int64)
     column = (tl.program_id(0) % per_row * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
-    values = tl.load(x + row * strides[0] + column * strides[1], column < size, 0.0)
+    values = tl.load(x + row * strides[0] + column * strides[1], column < size, 0)
     if scale is not None:
         at = row * scale_row_stride + column // 128 * scale_block_stride
-        values = values.to(tl.float32) * tl.load(scale + at, column < size, 0.0)
+        values = decode_fp8(values, tl.float16).to(tl.float32) * tl.load(scale + at, column < size, 0.0)
     tl.store(out + row * size + column, values, column < size)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """FP8 goes into kernels as bytes: before SM89, Triton refuses the very type."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -63,5 +70,7 @@ def contiguous(matrix: torch.Tensor) -> torch.Tensor:
 def _copy(x: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     out, (rows, size) = x.new_empty(x.shape, dtype=dtype), x.shape
     strides = (0, 0) if scale is None else scale.stride()
-    launch(hopper_copy_rows, rows * -(-size // _COLUMNS), x, x.stride(), scale, *strides, out, size, _COLUMNS)
+    launch(
+        copy_rows, rows * -(-size // _COLUMNS), as_bytes(x), x.stride(), scale, *strides, as_bytes(out), size, _COLUMNS
+    )
     return out

@@ -12,6 +12,7 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # one element for each lane of a lone warp
+MINUS_ZERO = ".reg .b32 zero; mov.b32 zero, 0x80008000;"  # makes `fma` a product: before SM90, bf16 has no `mul`
 
 
 @gluon.jit

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...weights import Rows
+from .inputs import as_bytes
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class FlatMatrix(NamedTuple):
 def flat_matrix(rows: Rows) -> FlatMatrix:
     weight, fields = rows.weight, []
     for tensor, axes in (weight.data, 2), (weight.scale, 3), (weight.global_scale, 2), (weight.bias, 2):
-        fields += (None,) * (1 + axes) if tensor is None else (tensor, *tensor.stride()[:axes])
+        fields += (None,) * (1 + axes) if tensor is None else (as_bytes(tensor), *tensor.stride()[:axes])
     return FlatMatrix._make((*fields, gl.constexpr(weight.block[0] if weight.block else 1), rows.first, rows.step))
 
 
@@ -62,3 +63,29 @@ def as_factor(loaded: gl.tensor, CODEC: gl.constexpr) -> gl.tensor:
     if loaded.dtype.is_int():
         loaded = gl.where(loaded == 254, 0x7FFFFFFF, loaded.to(gl.int32) << 23).to(gl.float32, bitcast=True)
     return loaded * CODEC.gain
+
+
+@gluon.jit
+def load_bias(matrix: FlatMatrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    at = (
+        expert.to(gl.int64) * matrix.bias_expert_stride + (matrix.first + output * matrix.step) * matrix.bias_row_stride
+    )
+    return gl.load(matrix.bias + at, mask, 0.0)
+
+
+@gluon.jit
+def load_row_terms(
+    matrix: FlatMatrix,
+    expert: gl.tensor,
+    output: gl.tensor,
+    INPUTS: gl.constexpr,
+    ROW_FACTOR: gl.constexpr,
+    CODEC: gl.constexpr,
+) -> gl.tuple:
+    """Each output's factor and its bias. Nothing is computed from them, so they can be asked for early."""
+    row_factor, bias = 1.0, 0.0
+    if CODEC.row_factors:
+        row_factor = ROW_FACTOR(matrix, expert, output, INPUTS, CODEC)
+    if matrix.bias is not None:
+        bias = load_bias(matrix, expert, output, True)
+    return row_factor, bias

@@ -17,7 +17,7 @@ class Decoder(Protocol):
     """Which blocks those are."""
 
     load_item: Any
-    """A device function: two granules of the 16 rows from `output` on, then their scales.
+    """A device function: for each item, two granules of the 16 rows from `output` on, then their scales.
 
     Nothing is computed from what is loaded, so a loop can load a turn ahead and not stall.
     """

@@ -28,7 +28,8 @@ def load_item(
     WORDS: gl.constexpr = words_layout(gl.num_warps())
     APART: gl.constexpr = GRANULE * matrix.data.dtype.element_ty.primitive_bitwidth // 32
     start = per_item(matrix.data + expert.to(gl.int64) * matrix.expert_stride + block * ITEM_K, WORDS)
-    start += (matrix.first + (output + along(STRIP, 1, WORDS)) * matrix.step).to(gl.int64) * matrix.row_stride
+    row = matrix.first + (per_item(output, WORDS) + along(STRIP, 1, WORDS)) * matrix.step
+    start += row.to(gl.int64) * matrix.row_stride
     return load_granules(start.to(gl.pointer_type(gl.int32)) + along(APART, 2, WORDS), APART, block, live, INPUTS)
 
 

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..intrinsics import MINUS_ZERO
 from .strips import as_values
 
 # From a word of codes `w` to the pairs a, b, c and d, which in bf16 are the values times 2^-126.
@@ -16,9 +17,9 @@ def _program(kind: str, move: str) -> gl.constexpr:
     """$4 is the word. Its first 16 inputs take the pair of scales $5, and the others $6."""
     scales = zip("abcd", "5566", strict=True)
     products = "".join(
-        f"{move.format(pair)} mul.{kind} ${i}, {pair}, ${scale};" for i, (pair, scale) in enumerate(scales)
+        f"{move.format(pair)} fma.rn.{kind} ${i}, {pair}, ${scale}, zero;" for i, (pair, scale) in enumerate(scales)
     )
-    return gl.constexpr(f"{{ .reg .b32 w, a, b, c, d, t; mov.b32 w, $4; {SPREAD} {products} }}")
+    return gl.constexpr(f"{{ .reg .b32 w, a, b, c, d, t; {MINUS_ZERO} mov.b32 w, $4; {SPREAD} {products} }}")
 
 
 _TO_BF16 = _program("bf16x2", "")

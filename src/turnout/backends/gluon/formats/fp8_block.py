@@ -8,17 +8,9 @@ from ....formats.fp8_block import BLOCK
 from ....weights import Weight
 from ..fragments import alternate, split_words
 from ..operands import Codec, FlatMatrix
-from . import dense
+from . import dense, e4m3
 
 BLOCKS = f"{BLOCK}, or of whole rows"
-
-_TO_FP16 = gl.constexpr("""{ .reg .b16 a, b;
-mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }""")
-# Every e4m3 value is a bf16 too, so truncating is exact. Triton's own conversion takes a slower unit.
-TO_BF16 = gl.constexpr("""{ .reg .b16 a, b, h0, h1, h2, h3; .reg .b32 p, q, f0, f1, f2, f3;
-mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 p, a; cvt.rn.f16x2.e4m3x2 q, b; mov.b32 {h0, h1}, p; mov.b32 {h2, h3}, q;
-cvt.f32.f16 f0, h0; cvt.f32.f16 f1, h1; cvt.f32.f16 f2, h2; cvt.f32.f16 f3, h3;
-prmt.b32 $0, f0, f1, 0x7632; prmt.b32 $1, f2, f3, 0x7632; }""")
 
 
 def codec(weight: Weight, dtype: torch.dtype) -> Codec | None:
@@ -49,8 +41,7 @@ def load_item(
 def decode(
     words: gl.tensor, scales: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, CODEC: gl.constexpr
 ) -> gl.tensor:
-    WIDEN: gl.constexpr = _TO_FP16 if DTYPE.is_fp16() else TO_BF16
-    low, high = gl.inline_asm_elementwise(WIDEN, "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
+    low, high = gl.inline_asm_elementwise(e4m3.widen_word(DTYPE), "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
     return split_words(alternate(low, high)).to(DTYPE, bitcast=True)
 
 

@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 
 from ....formats import int4_packed
 from ....weights import Weight
+from ..intrinsics import MINUS_ZERO
 from ..operands import Codec
 from . import strips
 
@@ -15,15 +16,20 @@ BLOCKS, load_item, row_factor = "any size", strips.load_item, strips.row_factor
 def _program(first: str, each: str, base: int) -> gl.constexpr:
     """w is a word of codes, z a pair of the base plus the zero point, and s a pair of scales."""
     pairs = (f"shr.u32 t, w, {4 * i}; lop3.b32 t, t, 0x000F000F, {base}, 0xEA; {each.format(i)}" for i in range(4))
-    return gl.constexpr(
-        f"{{ .reg .b32 w, z, s, t; mov.b32 w, $4; mov.b32 z, $5; mov.b32 s, $6; {first} {' '.join(pairs)} }}"
-    )
+    operands = f".reg .b32 w, z, s, t; mov.b32 w, $4; mov.b32 z, $5; mov.b32 s, $6; {MINUS_ZERO}"
+    return gl.constexpr(f"{{ {operands} {first} {' '.join(pairs)} }}")
 
 
 _BF16_BASE, _FP16_BASE = gl.constexpr(0x43004300), gl.constexpr(0x64006400)
-_TO_BF16 = _program("", "sub.bf16x2 t, t, z; mul.bf16x2 ${}, t, s;", _BF16_BASE.value)
+_TO_BF16 = _program(
+    ".reg .b32 minus_one; mov.b32 minus_one, 0xBF80BF80;",
+    "fma.rn.bf16x2 t, z, minus_one, t; fma.rn.bf16x2 ${}, t, s, zero;",
+    _BF16_BASE.value,
+)
 _TO_FP16 = _program("", "sub.f16x2 t, t, z; mul.f16x2 ${}, t, s;", _FP16_BASE.value)
-_BY_POWER_OF_TWO = _program("neg.bf16x2 z, z; mul.bf16x2 z, z, s;", "fma.rn.bf16x2 ${}, t, s, z;", _BF16_BASE.value)
+_BY_POWER_OF_TWO = _program(
+    "neg.bf16x2 z, z; fma.rn.bf16x2 z, z, s, zero;", "fma.rn.bf16x2 ${}, t, s, z;", _BF16_BASE.value
+)
 _FP16_TO_BF16 = gl.constexpr(
     "{ .reg .b16 h; .reg .f32 f; cvt.u16.u32 h, $1; cvt.f32.f16 f, h; cvt.rn.bf16x2.f32 $0, f, f; }"
 )

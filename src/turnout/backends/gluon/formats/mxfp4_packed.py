@@ -12,7 +12,7 @@ from . import e2m1, strips
 
 BLOCKS, load_item = "none", strips.load_item
 
-_FP16_SCALES = gl.constexpr("{ .reg .b32 s; max.u16x2 s, $1, $2; sub.u32 s, s, $2; shl.b32 $0, s, 10; }")
+_FP16_SCALES = gl.constexpr("{ .reg .b32 s; max.u32 s, $1, $2; sub.u32 s, s, $2; shl.b32 $0, s, 10; }")
 # $2 is a word of codes. Its scale $3 gives a table of the eight magnitudes, up to 384, which `prmt` looks them up in.
 # A scale more than 2^11 below its row's largest would leave FP8's normal numbers, and is raised to that.
 _LOW, _HIGH = (0x0C080000 - 242 * 0x08080800) % 2**32, (0x1C181410 - 242 * 0x08080808) % 2**32

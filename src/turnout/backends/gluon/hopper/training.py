@@ -9,9 +9,8 @@ from ... import Matmul, Term
 from ...triton import training as portable
 from ...triton.tiles import LOW_RANK
 from ...triton.training import activate, combine, route_gradient, split, sum_by_token
-from . import tiled
+from . import decline, grouped_mm
 from .dgrad import has_dgrad_loop
-from .limits import decline
 from .wgrad import takes as takes_wgrad
 from .wgrad import wgrad as hopper_wgrad
 
@@ -19,7 +18,7 @@ from .wgrad import wgrad as hopper_wgrad
 def project(matmul: Matmul, terms: tuple[Term, ...], transposed: bool = False) -> None:
     assert matmul.plan is not None
     fused = [_is_lora(term, matmul.out.shape[0]) for term in terms]
-    tiled.grouped_mm(matmul, tuple(term for term, flag in zip(terms, fused, strict=True) if flag), transposed)
+    grouped_mm(matmul, tuple(term for term, flag in zip(terms, fused, strict=True) if flag), transposed)
     if rest := tuple(term for term, flag in zip(terms, fused, strict=True) if not flag):
         portable.multiply(rest, matmul.plan, matmul.out, True, matmul.gpu)
 

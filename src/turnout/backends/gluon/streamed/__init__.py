@@ -19,10 +19,10 @@ from ...common.numerics import wide_dtype
 from ...common.padding import power_of_two
 from ...common.pdl import chained
 from ..formats import DECODERS
-from ..inputs import readable
+from ..inputs import as_bytes, readable
 from ..operands import flat_matrix
 from .active_experts import MOST_ROUTES, find_active
-from .kernels import hopper_streamed_down, hopper_streamed_up
+from .kernels import streamed_down, streamed_up
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def scratch_bytes(layer: Layer) -> int:
 
 
 def forward(layer: Layer) -> None:
-    experts, out, gpu = layer.experts, layer.out, layer.gpu
+    experts, out, gpu, pdl = layer.experts, layer.out, layer.gpu, chained(layer.gpu)
     assert gpu is not None
     decoder = DECODERS[experts.down.format]
     codec = decoder.codec(experts.down, wide_dtype(layer))  # the backend declines projections whose codecs differ
@@ -75,7 +75,7 @@ def forward(layer: Layer) -> None:
     functions = decoder.load_item, decoder.decode, decoder.row_factor, codec
     x, x_scale = readable(layer.x, layer.x_scale, layer.x.dtype if codec.takes_fp8 else wide_dtype(layer))
     dtype = torch.bfloat16 if codec.takes_fp8 else x.dtype
-    active = find_active(layer.routing, experts)
+    active = find_active(layer.routing, experts, pdl)
     local, hidden, intermediate = experts.down.shape
     tokens, top_k = active.bins.shape
     between = x.new_empty((tokens * top_k, intermediate), dtype=dtype)
@@ -89,22 +89,22 @@ def forward(layer: Layer) -> None:
     packed = experts.down.format in PACKED
     few = _expected_experts(layer) * intermediate / STRIP <= 2 * gpu.multiprocessors
     launch(
-        hopper_streamed_up,
+        streamed_up,
         min(local, tokens * top_k) * intermediate // STRIP,
-        *(x, x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
+        *(as_bytes(x), x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
         *(flat_matrix(gate or up), flat_matrix(up), active, between, factors, experts.activation_table, tokens),
-        *(*functions, shape),
+        *(*functions, shape, pdl),
         num_warps=8 if few else 4,
         maxnreg=(96 if codec.lines > 4 or codec.split_scales else 80) if packed else 128,
-        launch_pdl=chained(gpu),
+        launch_pdl=pdl,
     )
     few = hidden // STRIP <= 2 * gpu.multiprocessors
     launch(
-        hopper_streamed_down,
+        streamed_down,
         hidden // STRIP,
         *(between, factors, flat_matrix(Rows(experts.down)), active, layer.addend, layer.status, out, out.stride()),
-        *(tokens, *functions, shape),
+        *(tokens, *functions, shape, pdl),
         num_warps=16 if few else 8,
         maxnreg=64 if packed else 128,
-        launch_pdl=chained(gpu),
+        launch_pdl=pdl,
     )

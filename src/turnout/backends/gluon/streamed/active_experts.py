@@ -48,7 +48,7 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["T", "offset"])
-def hopper_active_experts(
+def list_active_experts(
     gate: RoutingArgs,
     source: Source,
     entries: tl.tensor,
@@ -58,8 +58,9 @@ def hopper_active_experts(
     SIZES: tl.constexpr,
     ROUTER: tl.constexpr,
     TOKENS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(True)
+    release_next(PDL)
     K: tl.constexpr = SIZES.top_k
     ROUTES: tl.constexpr = TOKENS * padded(K)
     token, slot = tl.arange(0, TOKENS)[:, None], tl.arange(0, padded(K))[None, :]
@@ -84,7 +85,7 @@ def hopper_active_experts(
     tl.store(entries + 0 * place, listed, place == ROUTES - 1)
 
 
-def find_active(routing: Routing | Gating, experts: Experts) -> ActiveExperts:
+def find_active(routing: Routing | Gating, experts: Experts, pdl: bool) -> ActiveExperts:
     gate, router = None, None
     if isinstance(routing, Gating):
         gate, router = routing_args(routing), routing.router
@@ -96,7 +97,7 @@ def find_active(routing: Routing | Gating, experts: Experts) -> ActiveExperts:
     entries = ids.new_empty(1 + rows * power_of_two(top_k), dtype=torch.int32)
     bins = ids.new_empty((tokens, top_k), dtype=torch.int32)
     launch(
-        hopper_active_experts,
+        list_active_experts,
         1,
         gate,
         job.source,
@@ -107,6 +108,7 @@ def find_active(routing: Routing | Gating, experts: Experts) -> ActiveExperts:
         job.sizes,
         router,
         rows,
+        pdl,
         num_warps=rows,
     )
     return ActiveExperts(entries, bins, weights)

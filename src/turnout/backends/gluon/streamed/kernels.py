@@ -6,21 +6,13 @@ from triton.experimental.gluon import language as gl
 from ...common.activations import activate, activate_ungated
 from ...common.pdl import await_previous, pass_on
 from ..fragments import ITEM_K, STRIP, along, item_numbers, operand_layout, per_item, sums_layout
-from ..operands import FlatMatrix, as_factor
+from ..operands import FlatMatrix, as_factor, load_bias, load_row_terms
 from .active_experts import ActiveExperts, expert_of, row_of
 from .mainloop import TOKENS, add_up, load_inputs, multiply, totals_layout
 
 
-@gluon.jit
-def _load_bias(matrix: FlatMatrix, expert: gl.tensor, output: gl.tensor, mask: gl.tensor) -> gl.tensor:
-    at = (
-        expert.to(gl.int64) * matrix.bias_expert_stride + (matrix.first + output * matrix.step) * matrix.bias_row_stride
-    )
-    return gl.load(matrix.bias + at, mask, 0.0)
-
-
 @gluon.jit(do_not_specialize=["T", "table", "scale_row_stride", "scale_block_stride"])
-def hopper_streamed_up(
+def streamed_up(
     x: gl.tensor,
     x_stride: gl.tensor,
     x_scale: gl.tensor,
@@ -38,6 +30,7 @@ def hopper_streamed_up(
     ROW_FACTOR: gl.constexpr,
     CODEC: gl.constexpr,
     LAYER: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """Writes one expert's intermediate rows, and the route weight that goes with each."""
     ITEMS: gl.constexpr = gl.num_warps()
@@ -50,18 +43,19 @@ def hopper_streamed_up(
     output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     item = item_numbers()
-    pass_on(True)  # down reads the list of experts early
+    pass_on(PDL)  # down reads the list of experts early
     entry = gl.load(active.entries + 1 + gl.program_id(0) // STRIPS)
     if entry == 0:
         return
 
     expert = expert_of(entry)
-    up_weights = LOAD(up, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden, CODEC)
+    strip = expert + 0 * item, first_output + 0 * item
+    up_weights = LOAD(up, *strip, item, item < BLOCKS, LAYER.hidden, CODEC)
     if LAYER.gated:
-        gate_weights = LOAD(gate, expert + 0 * item, first_output, item, item < BLOCKS, LAYER.hidden, CODEC)
-    up_terms = _load_row_terms(up, expert, output, LAYER.hidden, ROW_FACTOR, CODEC)
+        gate_weights = LOAD(gate, *strip, item, item < BLOCKS, LAYER.hidden, CODEC)
+    up_terms = load_row_terms(up, expert, output, LAYER.hidden, ROW_FACTOR, CODEC)
     if LAYER.gated:
-        gate_terms = _load_row_terms(gate, expert, output, LAYER.hidden, ROW_FACTOR, CODEC)
+        gate_terms = load_row_terms(gate, expert, output, LAYER.hidden, ROW_FACTOR, CODEC)
     row, chose = row_of(entry, token)
     if first_output == 0:
         gl.store(factors + row, _route_weight(active, expert, token, chose, LAYER.top_k), chose)
@@ -78,12 +72,10 @@ def hopper_streamed_up(
             at = along(TOKENS, 2, SUMS) * scale_row_stride + per_item(block, SUMS) * scale_block_stride
             scale = gl.load(x_scale + at, per_item(block < BLOCKS, SUMS) & (along(TOKENS, 2, SUMS) < T), 0.0)
         up_sums += multiply(up_weights, inputs, DECODE, CODEC) * scale
-        up_weights = LOAD(up, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden, CODEC)
+        up_weights = LOAD(up, *strip, following, following < BLOCKS, LAYER.hidden, CODEC)
         if LAYER.gated:
             gate_sums += multiply(gate_weights, inputs, DECODE, CODEC) * scale
-            gate_weights = LOAD(
-                gate, expert + 0 * item, first_output, following, following < BLOCKS, LAYER.hidden, CODEC
-            )
+            gate_weights = LOAD(gate, *strip, following, following < BLOCKS, LAYER.hidden, CODEC)
 
     result = _project(up_sums, up_terms, CODEC)
     if LAYER.gated:
@@ -91,24 +83,6 @@ def hopper_streamed_up(
     else:
         result = activate_ungated(result, gl.constexpr(LAYER.activation))
     gl.store(between + row * LAYER.intermediate + output, result, chose)
-
-
-@gluon.jit
-def _load_row_terms(
-    matrix: FlatMatrix,
-    expert: gl.tensor,
-    output: gl.tensor,
-    INPUTS: gl.constexpr,
-    ROW_FACTOR: gl.constexpr,
-    CODEC: gl.constexpr,
-) -> gl.tuple:
-    """Each output's factor and its bias. They are asked for early, and first looked at after the loop."""
-    row_factor, bias = 1.0, 0.0
-    if CODEC.row_factors:
-        row_factor = ROW_FACTOR(matrix, expert, output, INPUTS, CODEC)
-    if matrix.bias is not None:
-        bias = _load_bias(matrix, expert, output, True)
-    return row_factor, bias
 
 
 @gluon.jit
@@ -129,7 +103,7 @@ def _route_weight(
 
 
 @gluon.jit(do_not_specialize=["T", "status"])
-def hopper_streamed_down(
+def streamed_down(
     between: gl.tensor,
     factors: gl.tensor,
     down: FlatMatrix,
@@ -144,6 +118,7 @@ def hopper_streamed_down(
     ROW_FACTOR: gl.constexpr,
     CODEC: gl.constexpr,
     LAYER: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """Runs along the inputs of every active expert as if they were one matrix, so nothing is left to combine."""
     ITEMS: gl.constexpr = gl.num_warps()
@@ -158,7 +133,7 @@ def hopper_streamed_down(
     entry, row_factor, weights = _load_items(down, active, 0, experts, first_output, LOAD, ROW_FACTOR, CODEC, LAYER)
     extra = _extras(down, active, addend, status, output, token, T, LAYER)
 
-    await_previous(True)
+    await_previous(PDL)
     sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
     for first in range(0, experts * BLOCKS, ITEMS):
         block = (first + item_numbers()) % BLOCKS
@@ -196,7 +171,8 @@ def _load_items(
         SUMS: gl.constexpr = sums_layout(gl.num_warps())
         output = first_output + along(STRIP, 1, SUMS)
         row_factor = ROW_FACTOR(down, expert_of(per_item(entry, SUMS)), output, LAYER.intermediate, CODEC)
-    return entry, row_factor, LOAD(down, expert_of(entry), first_output, item % BLOCKS, live, LAYER.intermediate, CODEC)
+    weights = LOAD(down, expert_of(entry), first_output + 0 * item, item % BLOCKS, live, LAYER.intermediate, CODEC)
+    return entry, row_factor, weights
 
 
 @gluon.jit
@@ -216,7 +192,7 @@ def _extras(
         for slot in gl.static_range(gl.constexpr(LAYER.top_k)):
             expert = gl.load(active.bins + token * LAYER.top_k + slot, token < T, LAYER.experts)
             if down.bias is not None:
-                bias = _load_bias(down, expert, output, expert < LAYER.experts).to(gl.float32)
+                bias = load_bias(down, expert, output, expert < LAYER.experts).to(gl.float32)
                 if LAYER.weigh_bias:
                     bias *= gl.load(active.weights + token * LAYER.top_k + slot, expert < LAYER.experts, 0.0)
                 extra += bias

@@ -2,9 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mma_v2
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from ..formats.fp8_block import TO_BF16
+from ..formats.e4m3 import widen_word
 from ..formats.strips import mantissas
 from ..fragments import GRANULE, ITEM_K, STRIP, along, operand_layout, per_item, sums_layout
 
@@ -25,10 +25,9 @@ def load_inputs(rows: gl.tensor, present: gl.tensor, block: gl.tensor, INPUTS: g
     for i in gl.static_range(2):
         start = per_item(block, LAYOUT) * ITEM_K + i * GRANULE
         inside = present & (start < INPUTS) if INPUTS % ITEM_K and i else present
-        values = gl.load(rows + start + along(GRANULE, 1, LAYOUT), inside, 0.0)
-        if values.dtype.is_fp8():
-            codes = values.to(gl.int8, bitcast=True)
-            values = gl.inline_asm_elementwise(TO_BF16, "=r,=r,r", [codes], gl.bfloat16, True, 4)
+        values = gl.load(rows + start + along(GRANULE, 1, LAYOUT), inside, 0)
+        if values.dtype.is_int():
+            values = gl.inline_asm_elementwise(widen_word(gl.bfloat16), "=r,=r,r", [values], gl.bfloat16, True, 4)
         granules += (values,)
     return granules
 

@@ -8,10 +8,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from .....weights import Rows
 from ...intrinsics import LANES, async_load
 from ...operands import Codec
+from ...tiled.records import Gemm
 from ..pipeline.accumulators import accumulator_layout
 from ..pipeline.dequant_loop import BLOCK_K, BLOCK_MS, DEPTH, multiply_decoded
 from ..pipeline.mailbox import PLAIN
-from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.ring import swizzled
 
 BLOCK, multiply = (128, 128), multiply_decoded

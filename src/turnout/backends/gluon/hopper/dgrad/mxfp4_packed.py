@@ -15,8 +15,9 @@ from ...formats.strips import join_eight, strip_scales
 from ...fragments import GRANULE, STRIP
 from ...intrinsics import async_load
 from ...operands import Codec
+from ...tiled.records import Gemm
 from ..pipeline.dequant_loop import BLOCK_K, BLOCK_MS, DEPTH, multiply_decoded
-from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.ring import swizzled
 
 BLOCK, multiply = None, multiply_decoded

@@ -8,7 +8,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .....weights import Rows
 from .... import Layer, Matmul, Numerics
-from ....common.numerics import guards_fp16, outputs_dtype, wide_dtype
+from ....common.numerics import in_sixteen_bits
 from ...operands import Codec
 from ..pipeline.accumulators import SHARE, by_token, piece_tokens, zero_sums
 from ..pipeline.records import HALF_N, Ring, Tiling
@@ -22,8 +22,7 @@ load_scales = None
 
 
 def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
-    dtype = wide_dtype(work)
-    return Numerics(dtype, dtype, outputs_dtype(work, dtype), "row" if guards_fp16(work) else None)
+    return in_sixteen_bits(work)
 
 
 def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:

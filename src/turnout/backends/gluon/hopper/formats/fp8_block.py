@@ -10,9 +10,10 @@ from .... import Layer, Matmul, Numerics
 from ....common.numerics import outputs_dtype
 from ...intrinsics import LANES, async_load
 from ...operands import Codec, FlatMatrix
+from ...tiled.records import Gemm
 from ..pipeline.accumulators import SHARE, accumulator_layout, by_token, piece_start, piece_tokens, zero_sums
 from ..pipeline.mailbox import PLAIN
-from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.rewrites import begin_pieces, end_pieces
 from ..pipeline.ring import await_full, release_stage, swizzled, tokens_in
 from .dense import describe  # noqa: F401

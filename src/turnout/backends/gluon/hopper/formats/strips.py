@@ -19,8 +19,9 @@ from ...formats.strips import mantissas, strip_scales
 from ...fragments import GRANULE, STRIP
 from ...intrinsics import async_load
 from ...operands import Codec
+from ...tiled.records import Gemm
 from ..pipeline.accumulators import SHARE, as_operand, by_token, piece_tokens, zero_sums
-from ..pipeline.records import HALF_N, Gemm, Ring, Tiling
+from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.rewrites import begin_pieces, end_pieces
 from ..pipeline.ring import await_full, release_stage
 from . import dense

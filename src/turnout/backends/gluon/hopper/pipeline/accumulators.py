@@ -8,7 +8,8 @@ which `rewrites.py` makes one instruction again.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .records import CHUNK, Ring
+from ...tiled.records import CHUNK
+from .records import Ring
 from .ring import tokens_in
 
 SHARE = gl.constexpr(64)

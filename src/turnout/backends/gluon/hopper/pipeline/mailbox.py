@@ -11,7 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...intrinsics import LANES, sync_warps
-from .records import CHUNK, HALF_N, Mailbox, WorkTile
+from ...tiled.records import CHUNK, WorkTile
+from .records import HALF_N, Mailbox
 
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 FIELDS = gl.constexpr(len(WorkTile._fields))

@@ -6,9 +6,10 @@ Compiling takes as long as the code is. So both GEMMs share the loop of each wid
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, count
 from ..pipeline.accumulators import SHARE, as_chunks
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
-from ..pipeline.records import CHUNK, HALF_N, Gemm, Mailbox, Ring, Tiling, Worklist, WorkTile, count
+from ..pipeline.records import HALF_N, Mailbox, Ring, Tiling
 from .epilogue import finish, finish_transposed, with_factor
 from .lora import add_lora_term
 

@@ -7,8 +7,10 @@ from ....common.activations import activate, activate_ungated
 from ....common.quantize import scale_for
 from ...intrinsics import run
 from ...operands import FlatMatrix
+from ...tiled.queue import routes_of
+from ...tiled.records import Gemm, Worklist, WorkTile
 from ..pipeline.accumulators import SHARE
-from ..pipeline.records import HALF_N, Gemm, Mailbox, Worklist, WorkTile
+from ..pipeline.records import HALF_N, Mailbox
 from ..pipeline.ring import swizzled
 
 
@@ -76,14 +78,6 @@ def finish_transposed(
     both = gl.join(low, high).reshape(low.shape[0], SHARE // TOGETHER, TOGETHER, 2).permute(0, 1, 3, 2)
     halves = (both.reshape(low.shape[0], HALF_N),)
     _store(halves, gemm.out, gemm.outputs, gemm.fusion.scatter, START, GROUP * HALF_N, tile, gemm, work, 0)
-
-
-@gluon.jit
-def routes_of(work: Worklist, tile: WorkTile, row: gl.tensor) -> gl.tensor:
-    row = tile.first_row + gl.minimum(row, tile.rows - 1)
-    if work.routes is not None:
-        row = gl.load(work.routes + row)
-    return row
 
 
 @gluon.jit

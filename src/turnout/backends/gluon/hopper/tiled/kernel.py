@@ -17,10 +17,11 @@ from ....common.launch import launch
 from ....common.pdl import chained, pass_on
 from ...formats import DECODERS
 from ...inputs import is_input_major
+from ...tiled.records import CHUNK, Gemm, Worklist, count
 from ..dgrad import DGRAD_LOOPS
 from ..formats import LOOPS
 from ..pipeline.mailbox import PLAIN, allocate_mailbox
-from ..pipeline.records import CHUNK, HALF_N, Gemm, Worklist, count
+from ..pipeline.records import HALF_N
 from ..pipeline.rewrites import with_rewrites
 from ..pipeline.ring import allocate_ring
 from .consumer import consume_tiles
@@ -97,7 +98,6 @@ def _run_roles(
 
 
 def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, narrow: bool, gpu: Gpu) -> None:
-    """`matrices` are the first GEMM's low and high halves, then the second GEMM's weight if there is one."""
     weight, x, x_scale = matrices[0].weight, gemms[0].x, gemms[0].x_scale
     decoder, loop = DECODERS[weight.format], LOOPS[weight.format]
     codec, decode = decoder.codec(weight, x.dtype), decoder.decode

@@ -8,9 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
+from ...tiled.queue import routes_of
+from ...tiled.records import Gemm, LoraTerm, Worklist, WorkTile
 from ..pipeline.accumulators import SHARE
-from ..pipeline.records import HALF_N, Gemm, LoraTerm, Worklist, WorkTile
-from .epilogue import routes_of
+from ..pipeline.records import HALF_N
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 _LEFT, _RIGHT = (gl.constexpr(gl.DotOperandLayout(index, _SUMS.value, 2)) for index in (0, 1))

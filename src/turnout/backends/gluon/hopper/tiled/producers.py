@@ -5,8 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...intrinsics import arrive_after_copies, async_load, load_acquire, opaque, reinterpret, tma_load
+from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, count
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
-from ..pipeline.records import CHUNK, HALF_N, Gemm, Mailbox, Ring, Worklist, WorkTile, column_tiles, count
+from ..pipeline.records import HALF_N, Mailbox, Ring
 from ..pipeline.rewrites import make_policy, note_policy
 from ..pipeline.ring import await_empty, tokens_in
 
@@ -81,7 +82,7 @@ def produce_tokens(
             tile = read(mail, turn)
             await_signal(mail.described, turn)
             if P > 0:
-                while load_acquire(work.counters + 1 + tile.expert) < tile.siblings * column_tiles(gemms[0]):
+                while load_acquire(work.counters + 1 + tile.expert) < tile.siblings * column_tiles(gemms[0], HALF_N):
                     pass
             _copy_rows(mail, ring, turn, step, tile, gemms[P], scale_strides[P], TILING)
             step += gl.cdiv(gemms[P].inputs, TILING.block_k)

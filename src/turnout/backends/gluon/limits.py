@@ -1,28 +1,27 @@
-"""What the Hopper kernels cannot do."""
+"""What the Gluon kernels cannot do."""
 
 import torch
 
-from ....formats import PACKED, packed_name
-from ....routing import top_k_of
-from ....strides import last_offset
-from ....weights import Rows, gate_and_up
-from ... import Layer, Matmul
-from ..formats import DECODERS
-from ..inputs import is_aligned, is_input_major
-from .formats import LOOPS
+from ...formats import PACKED, packed_name
+from ...routing import top_k_of
+from ...strides import last_offset
+from ...weights import Rows, gate_and_up
+from .. import Layer, Matmul
+from .formats import DECODERS
+from .inputs import is_aligned, is_input_major
 
 _MOST_VALUES = 2**34  # of a GEMM's inputs: at two bytes each, what the tiled kernel's offsets reach
 
 
-def decline(work: Layer | Matmul) -> str | None:
+def decline(work: Layer | Matmul, inputs_step: int, takes_input_major: bool) -> str | None:
     if isinstance(work, Matmul):
         matrices, rows = [Rows(work.weight)], work.out.shape[0]
     else:
         matrices = [Rows(work.experts.down), *filter(None, gate_and_up(work.experts))]
         rows = work.x.shape[0] * top_k_of(work.routing)
     weight = matrices[0].weight
-    if weight.format not in LOOPS:
-        if packed_name(weight.format) in LOOPS:
+    if weight.format not in DECODERS:
+        if packed_name(weight.format) in DECODERS:
             return f"it reads {weight.format} only once `prepare` has repacked it; docs/formats.md says what that takes"
         return f"it has no loop for {weight.format} weights"
     if work.x.dtype == torch.float32 or weight.data.dtype == torch.float32:
@@ -37,6 +36,8 @@ def decline(work: Layer | Matmul) -> str | None:
     _, outputs, inputs = weight.shape
     if outputs % 16 or inputs % 16:
         return f"it needs sizes that are multiples of 16, not {outputs} and {inputs}"
+    if odd := [rows.weight.shape[2] for rows in matrices if rows.weight.shape[2] % inputs_step]:
+        return f"it needs a multiple of {inputs_step} inputs, not {odd[0]}"
     if rows * inputs > _MOST_VALUES or work.x.numel() > _MOST_VALUES:
         return "it takes at most 2^34 input values for each GEMM; max_scratch_bytes cuts a batch into chunks"
     if work.x_scale is not None and _is_far(work.x_scale, 0):
@@ -47,7 +48,7 @@ def decline(work: Layer | Matmul) -> str | None:
             each is not None and _is_far(each, 1) for each in (matrix.scale, matrix.global_scale, matrix.bias, strips)
         ):
             return "it needs an expert's scales, bias and prepared codes to lie within 2^31 elements each"
-        if not (is_aligned(matrix.data) or (isinstance(work, Matmul) and is_input_major(matrix))):
+        if not (is_aligned(matrix.data) or (takes_input_major and is_input_major(matrix))):
             return f"it needs weights with contiguous inputs and rows aligned to 16, not strides {matrix.data.stride()}"
         if codecs[0] is not None and codecs[0].block_scaled and step == 1 and first % 64:
             return f"it needs FP8 gate and up rows that meet at a multiple of 64, not {first}; a pair may have any size"
