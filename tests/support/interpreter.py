@@ -1,7 +1,7 @@
 """Corrects Triton's interpreter, which is silently wrong about bf16 and FP8. Importing this module is enough.
 
 Casts then match the GPU's: to nearest even, with FP8 saturating. Arithmetic on bf16 stays wrong, so kernels widen
-first. Inline PTX runs too, as far as `ptx.py` knows it. Two of its slowest habits are left out.
+first. Inline PTX runs too, in the emulator. Two of its slowest habits are left out.
 Set TRITON_INTERPRET before this import, as it imports Triton.
 """
 
@@ -14,7 +14,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from support import ptx
+from support.emulator import run_inline
 
 # The interpreter holds these types as their bits.
 NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
@@ -59,7 +59,7 @@ def dot(builder, a, b, total, *_):
 
 def inline_asm(builder, program, constraints, operands, types, pure, pack):
     dtypes = [interpreter._get_np_dtype(each) for each in types]
-    results = ptx.run(program, [operand.data for operand in operands], dtypes, pack)
+    results = run_inline(program, [operand.data for operand in operands], dtypes, pack)
     return SimpleNamespace(get_result=lambda i: TensorHandle(results[i], types[i].scalar))
 
 
