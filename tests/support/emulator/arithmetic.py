@@ -161,11 +161,15 @@ def insert_field(t, s):
 
 @instruction("prmt")
 def permute_bytes(t, s):
-    low, high, selector = words(t, s)
-    places = np.arange(4, dtype=np.uint64)[:, None]
-    choice = selector >> 4 * places
-    byte = (high << 32 | low) >> 8 * (choice & 7) & 255
-    t.set(s.operands[0], (np.where(choice & 8, (byte >> 7) * 255, byte) << 8 * places).sum(0))
+    target, low, high, selector = s.operands
+    bytes = np.stack([t.get(low, "b32"), t.get(high, "b32")], 1).view(np.int8)
+    selector = t.machine.program.literals.get(selector) or t.get(selector, "s32")
+    result = np.empty((len(bytes), 4), np.int8)
+    for place in range(4):
+        choice = selector >> 4 * place & 15
+        byte = bytes[np.arange(len(bytes)) if np.ndim(choice) else slice(None), choice & 7]
+        result[:, place] = byte >> 7 * (choice >> 3)
+    t.set(target, result.view(np.uint32)[:, 0])
 
 
 @instruction("lop3")

@@ -87,17 +87,18 @@ class Threads:
 class Machine:
     def __init__(self, program, values, block_size, blocks=range(1), grid=1, shared_bytes=0, memory=None, races=True):
         self.program, self.block_size, self.size = program, block_size, block_size * len(blocks)
-        self.memory, self.shared = memory, SharedMemory(blocks, -(-block_size // 32), shared_bytes, races)
+        self.memory = memory
+        self.shared = SharedMemory(blocks, -(-block_size // 32), shared_bytes, races, _narrowest_store(program))
         self.first_block, self.changes, self.parts = blocks[0], 0, {}
         self.watch = None  # sees each statement before it runs
         self.alive = np.ones(self.size, bool)
         self.registers = np.full((len(program.rows), self.size), POISON, np.uint64)
-        block, thread = np.divmod(np.arange(self.size), block_size)
-        special = {"%tid.x": thread, "%ntid.x": block_size, "%ctaid.x": blocks[0] + block, "%nctaid.x": grid}
-        special |= {"%laneid": thread % 32, "%warpid": thread // 32, "global_smem": SHARED_BASE}
+        thread = np.arange(block_size)
+        special = {"%tid.x": thread, "%ntid.x": block_size, "%ctaid.x": np.array(blocks)[:, None], "%nctaid.x": grid}
+        special |= {"%laneid": thread & 31, "%warpid": thread >> 5, "global_smem": SHARED_BASE}
         for name, value in (special | values).items():
             if ((), name) in program.rows:
-                self.registers[program.rows[(), name]] = value
+                self.registers[program.rows[(), name]].reshape(-1, block_size)[:] = value
         self.registers[list(program.literals)] = np.array(list(program.literals.values()), np.uint64)[:, None]
 
     def part(self, kind):
@@ -161,6 +162,12 @@ class Machine:
         blocks, threads = np.divmod(ids, self.block_size)
         who = f"warps {np.unique(threads >> 5)} of blocks {np.unique(blocks) + self.first_block}"
         return f"{who} at `{statement.text[:200]}`, {statement.place}"
+
+
+def _narrowest_store(program):
+    """In bytes. Warps may share a word of shared memory, if each keeps to its own part."""
+    stores = [s for s in program.statements if s.name == "st" and "global" not in s.modifiers]
+    return min([4, *(BITS[s.types[0]].itemsize * np.size(s.operands[1]) for s in stores)])
 
 
 def _merged(ids, others):

@@ -56,11 +56,11 @@ class SharedMemory:
     Each word keeps who wrote it last and when, and when each warp last read it. Warps are numbered across the blocks.
     """
 
-    def __init__(self, blocks, warps, size, races):
+    def __init__(self, blocks, warps, size, races, word):
         self.first_block, self.warps, self.size, self.races = blocks[0], warps, size, races
-        self.stride = size + 15 & -16
-        words = len(blocks) * self.stride // 4
-        self.bytes = np.full(words // 2, POISON, np.uint64).view(np.uint8)
+        self.stride, self.word = size + 15 & -16, word
+        words = len(blocks) * self.stride // word
+        self.bytes = np.full(words * word // 8, POISON, np.uint64).view(np.uint8)
         self.clocks = np.tile(np.eye(warps, dtype=np.int32), (len(blocks), 1))
         self.writer, self.written = np.zeros(words, np.int8), np.zeros(words, np.int32)
         self.read = np.zeros((warps, words), np.int32)
@@ -133,9 +133,9 @@ class SharedMemory:
         writer[units], written[units] = (warps % self.warps)[:, None], time
 
     def _history(self, places, size):
-        words = max(size // 4, 1)
+        words = max(size // self.word, 1)
         writer, written = self.writer.reshape(-1, words), self.written.reshape(-1, words)
-        return writer, written, self.read.reshape(self.warps, -1, words), places // (4 * words)
+        return writer, written, self.read.reshape(self.warps, -1, words), places // (self.word * words)
 
     def _report(self, does, place, warp, earlier, other, when):
         who = f"warp {warp % self.warps} of block {self.first_block + warp // self.warps}"
