@@ -4,7 +4,8 @@
         problem = Problem(CASES[0], torch.device("cpu"), "triton", tokens=21)
         problem.check(problem.run())
 
-Inside, the CPU passes for that GPU, and whatever goes through `launch` is emulated. These raise a `Fault`:
+Inside, the CPU passes for that GPU, and whatever goes through `launch` is emulated. `pytest --as-sm 86` runs the tests
+so. These raise a `Fault`:
 
 - an access that is misaligned, or outside shared memory or the storage of every argument;
 - a race between warps on shared memory, or with a cp.async, a TMA copy or a wgmma that has not been waited for;
@@ -50,7 +51,11 @@ def emulated(capability, multiprocessors=3, races=True):
         run_kernel(launch.compile(), launch.programs, launch.args, gpu, races)
 
     for name, module in list(sys.modules.items()):
-        if name.startswith("turnout") and module is not replay and vars(module).get("gpu_of") is _real_gpu_of:
+        if (
+            name.startswith(("turnout", "support"))
+            and module is not replay
+            and vars(module).get("gpu_of") is _real_gpu_of
+        ):
             module.gpu_of = _gpu_of
     was_poisoning = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)

@@ -89,7 +89,7 @@ class Machine:
         self.program, self.block_size, self.size = program, block_size, block_size * len(blocks)
         self.memory = memory
         self.shared = SharedMemory(blocks, -(-block_size // 32), shared_bytes, races, _narrowest_store(program))
-        self.first_block, self.changes, self.parts = blocks[0], 0, {}
+        self.first_block, self.turn, self.changes, self.parts = blocks[0], 0, 0, {}
         self.watch = None  # sees each statement before it runs
         self.alive = np.ones(self.size, bool)
         self.registers = np.full((len(program.rows), self.size), POISON, np.uint64)
@@ -117,7 +117,7 @@ class Machine:
                     if idle > _PATIENCE:
                         stuck = [self._describe(code[at][0], ids) for at, ids in self.waiting.items()]
                         raise Fault("\n".join(["Deadlock. These wait:", *stuck]))
-                    self.ready, self.waiting = self.waiting, {}
+                    self.ready, self.waiting, self.turn = self.waiting, {}, self.turn + 1
                 self._advance(code, min(self.ready))
 
     def _advance(self, code, at):

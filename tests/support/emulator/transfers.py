@@ -28,13 +28,14 @@ def as_bytes(values):
 
 class Turns:
     def __init__(self, machine):
-        self.has_waited = np.zeros(machine.size, bool)
+        self.since = np.full(machine.size, -1)  # the turn in which a thread began to wait
 
 
 def let_others_run(t, s):
     """A gate for what may be polled in a loop."""
-    has_waited = t.machine.part(Turns).has_waited
-    has_waited[t.at] = held = ~has_waited[t.at]
+    since, turn = t.machine.part(Turns).since, t.machine.turn
+    held = (since[t.at] < 0) | (since[t.at] == turn)
+    since[t.at] = np.where(held, turn, -1)
     return held
 
 
