@@ -8,7 +8,7 @@ from .convert.quantization import dequantize, quantize
 from .dryrun import flops as _flops  # it gives PyTorch its formulas
 from .dryrun.explain import Explanation, explain
 from .dryrun.warmup import warmup
-from .functional import apply_experts, grouped_experts, grouped_mm, moe, plan, route
+from .functional import apply_experts, grouped_experts, grouped_mm, moe, moe_block, plan, route, router_logits
 from .integrations import huggingface as _huggingface  # it adds itself to the hosts of LoRA
 from .routing import Router, Routing
 from .schedule import Plan
@@ -34,11 +34,13 @@ __all__ = [
     "grouped_mm",
     "load_experts",
     "moe",
+    "moe_block",
     "nn",
     "plan",
     "prepare",
     "quantize",
     "route",
+    "router_logits",
     "unprepare",
     "warmup",
 ]

@@ -15,6 +15,7 @@ from .dispatch import autocast, background, checks, execute
 from .dispatch.calls import (
     Call,
     LayerCall,
+    LogitsCall,
     MatmulCall,
     PlanCall,
     RouteCall,
@@ -24,9 +25,61 @@ from .dispatch.calls import (
     without_idle_shared,
 )
 from .formats import strips
-from .routing import Gating, Router, Routing
+from .routing import Gating, Router, RouterWeights, Routing
 from .schedule import Plan
 from .weights import Experts, Placement, Weight, as_weight, in_stored_order
+
+
+def moe_block(
+    x: torch.Tensor,
+    router_weight: torch.Tensor,
+    router: Router,
+    experts: Experts,
+    *,
+    router_bias: torch.Tensor | None = None,
+    router_input: torch.Tensor | None = None,
+    shared_gate: torch.Tensor | None = None,
+    choice_bias: torch.Tensor | None = None,
+    expert_ids: torch.Tensor | None = None,
+    expert_scale: torch.Tensor | None = None,
+    x_scale: torch.Tensor | None = None,
+    shared_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str = "fast",
+    batch_invariant: bool = False,
+    status: torch.Tensor | None = None,
+    max_scratch_bytes: int | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """The whole block, from `x` [T, H] and `router_weight` [E, H] to the output [T, H].
+
+    It is `router_logits` followed by `moe`, bit for bit and in fewer launches, and takes the options of `moe`.
+
+    Args:
+        router_bias: [E], added to the logits.
+        router_input: [T, H], what the router and the shared gate read in place of `x`. FP8 `x` needs it.
+        shared_gate: [H], which gives `shared_scale=sigmoid(x @ shared_gate)`.
+    """
+    rows, weights = x if router_input is None else router_input, RouterWeights(router_weight, router_bias, shared_gate)
+    gating = Gating(rows, router, choice_bias, expert_ids, expert_scale, weights)
+    options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
+    return run_layer(LayerCall(x, x_scale, gating, experts, shared_scale, *options))
+
+
+def router_logits(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`linear(x, weight, bias)` in fp32, [T, E], under autocast too. Each may be in bf16, fp16 or fp32.
+
+    The options are as in `apply_experts`.
+    """
+    return run_logits(LogitsCall(x, RouterWeights(weight, bias), batch_invariant, backend))
 
 
 def moe(
@@ -100,6 +153,7 @@ def route(
     choice_bias: torch.Tensor | None = None,
     expert_ids: torch.Tensor | None = None,
     expert_scale: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Routing:
     """Each token's experts and their weights, from `logits` [T, E].
@@ -108,9 +162,10 @@ def route(
         choice_bias: [E], added to the scores to choose experts, but not to weigh them.
         expert_ids: [T, K], the choice if it is already made. An id out of range becomes -1, and weighs 0.
         expert_scale: [E], multiplies the final weights.
-        backend: as in `apply_experts`.
+        batch_invariant, backend: as in `apply_experts`.
     """
-    return _run(_ROUTE, RouteCall(Gating(logits, router, choice_bias, expert_ids, expert_scale), backend))
+    gating = Gating(logits, router, choice_bias, expert_ids, expert_scale)
+    return _run(_ROUTE, RouteCall(gating, backend, batch_invariant))
 
 
 def plan(
@@ -207,6 +262,10 @@ def run_matmul(call: MatmulCall) -> torch.Tensor:
     return _run(_MATMUL, call)
 
 
+def run_logits(call: LogitsCall) -> torch.Tensor:
+    return _run(_LOGITS, call)
+
+
 def run_layer(call: LayerCall) -> torch.Tensor:
     return _run(_LAYER, autocast.layer(built(call)) if autocast.is_on() else call)
 
@@ -226,6 +285,7 @@ class _Operation:
 _LAYER = _Operation(checks.check_layer, training.layer, ops.layer)
 _MATMUL = _Operation(checks.check_matmul, training.grouped_mm, ops.grouped_mm)
 _ROUTE = _Operation(checks.check_route, execute.route, ops.route)
+_LOGITS = _Operation(checks.check_logits, execute.logits, ops.logits)
 _PLAN = _Operation(checks.check_plan, execute.plan, ops.plan)
 _collected: ContextVar[list[Call] | None] = ContextVar("collected", default=None)
 

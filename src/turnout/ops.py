@@ -18,16 +18,19 @@ from .dispatch import background, execute
 from .dispatch.calls import (
     Call,
     LayerCall,
+    LogitsCall,
     MatmulCall,
     PlanCall,
     RouteCall,
+    empty_logits,
     inputs,
     result_buffer,
     result_dtype,
     result_shape,
+    with_logits,
 )
 from .errors import plain
-from .routing import Gating, Router, Routing
+from .routing import Gating, Router, RouterWeights, Routing
 from .schedule import Plan
 from .tracing import needs_op
 from .weights import Experts, Lora, Placement, Weight, experts_in_stored_order
@@ -35,7 +38,7 @@ from .weights import Experts, Lora, Placement, Weight, experts_in_stored_order
 # An exported solution bundles this package under another name, and may be loaded beside it.
 _NAMESPACE = "".join(character if character.isalnum() else "_" for character in __package__)
 
-_TUPLES: tuple[Any, ...] = (LayerCall, MatmulCall, RouteCall, PlanCall, Gating)
+_TUPLES: tuple[Any, ...] = (LayerCall, MatmulCall, RouteCall, LogitsCall, PlanCall, Gating, RouterWeights)
 _DATACLASSES: tuple[Any, ...] = (Activation, Experts, Lora, Placement, Plan, Router, Routing, Weight)
 _RECORDS = {kind.__name__: (kind, kind._fields) for kind in _TUPLES} | {
     kind.__name__: (kind, tuple(field.name for field in fields(kind))) for kind in _DATACLASSES
@@ -46,7 +49,7 @@ _CONSTANTS = {str(value): value for value in (None, False, True, torch.bfloat16,
 def layer(call: LayerCall) -> torch.Tensor:
     if not _is_trained(call):
         return _with_outputs(_layer_op, call)
-    call = for_training(call, _choose)
+    call = for_training(with_logits(call, logits), _choose)
     return _with_outputs(_keeping_op if training.keeps(call) else _layer_op, call)
 
 
@@ -56,6 +59,10 @@ def grouped_mm(call: MatmulCall) -> torch.Tensor:
 
 def route(call: RouteCall) -> Routing:
     return Routing(*_apply(_route_op, for_training(call, _choose) if _is_trained(call) else call))
+
+
+def logits(call: LogitsCall) -> torch.Tensor:
+    return _apply(_logits_op, call)[0]
 
 
 def plan(call: PlanCall) -> Plan:
@@ -69,6 +76,8 @@ def zeros_for(call: Call) -> Any:
     if isinstance(call, RouteCall):
         ids, weights = (each.zero_() for each in _fake_routing(call))
         return Routing(ids, weights.requires_grad_(_is_trained(call)).clone())
+    if isinstance(call, LogitsCall):
+        return empty_logits(call).zero_().requires_grad_(_is_trained(call)).clone()
     zeros = call.x.new_zeros(result_shape(call), dtype=result_dtype(call), requires_grad=_is_trained(call))
     return zeros.clone() if call.out is None else call.out.copy_(zeros)
 
@@ -80,21 +89,24 @@ def _is_trained(call: Call) -> bool:
 def for_training(call: Any, choose: Callable[[RouteCall], torch.Tensor]) -> Any:
     """The call as autograd is to keep it. `choose` gives the ids of a routing."""
     if isinstance(call, RouteCall):
-        return call._replace(gating=_with_choice_made(call.gating, call.backend, choose))
+        return call._replace(gating=_with_choice_made(call, choose))
     if not isinstance(call, LayerCall):
         return call
     if isinstance(call.routing, Gating):
-        call = call._replace(routing=_with_choice_made(call.routing, call.backend, choose))
+        call = call._replace(
+            routing=_with_choice_made(RouteCall(call.routing, call.backend, call.batch_invariant), choose)
+        )
     return call._replace(experts=experts_in_stored_order(call.experts))
 
 
-def _with_choice_made(gating: Gating, backend: str | None, choose: Callable[[RouteCall], torch.Tensor]) -> Gating:
+def _with_choice_made(call: RouteCall, choose: Callable[[RouteCall], torch.Tensor]) -> Gating:
     """Load balancing may change the bias before the backward pass, so that is given the choice and not the bias."""
+    gating = call.gating
     if gating.choice_bias is None:
         return gating
     ids = gating.expert_ids
     if ids is None:
-        ids = choose(RouteCall(Gating(gating.logits.detach(), gating.router, gating.choice_bias.detach()), backend))
+        ids = choose(call._replace(gating=Gating(gating.logits.detach(), gating.router, gating.choice_bias.detach())))
     return gating._replace(choice_bias=None, expert_ids=ids)
 
 
@@ -297,4 +309,5 @@ _layer_op = _define("layer", _run_with_status(training.layer), _fake_result)
 _keeping_op = _define("layer_keeping", _run_and_keep, lambda call: _fake_result(call) + training.empty_kept(call))
 _grouped_mm_op = _define("grouped_mm", _run_with_status(training.grouped_mm), _fake_result)
 _route_op = _define("route", _run_to_record(execute.route), _fake_routing)
+_logits_op = _define("logits", lambda call, gpu: [execute.logits(call, gpu)], lambda call: [empty_logits(call)])
 _plan_op = _define("plan", _run_to_record(execute.plan), _fake_plan)

@@ -59,14 +59,27 @@ class Routing:
     weights: torch.Tensor
 
 
+class RouterWeights(NamedTuple):
+    """What a block multiplies its rows by before any expert does."""
+
+    weight: torch.Tensor | None  # [E, H]
+    bias: torch.Tensor | None = None  # [E]
+    shared_gate: torch.Tensor | None = None  # [H]: the sigmoid of that product is the shared expert's scale
+
+
 class Gating(NamedTuple):
-    """A routing that is still to be computed: the checked arguments of `route`."""
+    """A routing that is still to be computed: the checked arguments of `route`.
+
+    With a `projection` the logits are still to be computed too, and `logits` holds the rows [T, H] that give them.
+    A backend never sees that. It may see the shares [T, S, E] that its own `project` made.
+    """
 
     logits: torch.Tensor  # [T, E]
     router: Router
     choice_bias: torch.Tensor | None = None  # [E], added to the scores for the choice only
     expert_ids: torch.Tensor | None = None  # [T, K], the choice if it is given; an id out of range weighs 0
     expert_scale: torch.Tensor | None = None  # [E], multiplies the final weights
+    projection: RouterWeights | None = None
 
 
 def top_k_of(routing: Routing | Gating) -> int:

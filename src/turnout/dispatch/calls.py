@@ -1,13 +1,13 @@
 """The arguments of each public operation as one value, which can be checked, run, traced or resized."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ..formats.fp8_block import FP8
-from ..routing import Gating, Routing
+from ..routing import Gating, RouterWeights, Routing
 from ..schedule import Plan
 from ..unchecked import UncheckedExperts
 from ..weights import Experts, Placement, Weight, projections
@@ -45,6 +45,14 @@ class MatmulCall(NamedTuple):
 class RouteCall(NamedTuple):
     gating: Gating
     backend: str | None
+    batch_invariant: bool = False
+
+
+class LogitsCall(NamedTuple):
+    x: torch.Tensor
+    projection: RouterWeights  # with a weight, for the logits; or else with a shared gate, for that expert's scale
+    batch_invariant: bool
+    backend: str | None
 
 
 class PlanCall(NamedTuple):
@@ -54,7 +62,7 @@ class PlanCall(NamedTuple):
     backend: str | None
 
 
-Call = LayerCall | MatmulCall | RouteCall | PlanCall
+Call = LayerCall | MatmulCall | RouteCall | LogitsCall | PlanCall
 
 
 def built(call: Any) -> Any:
@@ -70,7 +78,31 @@ def without_idle_shared(call: Any) -> Any:
     experts = call.experts
     if experts.shared is None or experts.placement is None or experts.placement.adds_shared:
         return call
+    if isinstance(gating := call.routing, Gating) and gating.projection is not None:
+        call = call._replace(routing=gating._replace(projection=gating.projection._replace(shared_gate=None)))
     return call._replace(experts=replace(experts, shared=None), shared_scale=None)
+
+
+def projection_of(call: LayerCall) -> RouterWeights | None:
+    return call.routing.projection if isinstance(call.routing, Gating) else None
+
+
+def with_logits(call: LayerCall, project: Callable[[LogitsCall], torch.Tensor]) -> LayerCall:
+    """The same layer on ready logits, and with its shared expert's scale."""
+    gating = call.routing
+    if not isinstance(gating, Gating) or gating.projection is None:
+        return call
+    weight, bias, gate = gating.projection
+    step = LogitsCall(gating.logits, RouterWeights(weight, bias), call.batch_invariant, call.backend)
+    call = call._replace(routing=gating._replace(logits=project(step), projection=None))
+    if gate is None:
+        return call
+    return call._replace(shared_scale=project(step._replace(projection=RouterWeights(None, None, gate))))
+
+
+def empty_logits(call: LogitsCall) -> torch.Tensor:
+    weight = call.projection.weight
+    return call.x.new_empty((call.x.shape[0], *(() if weight is None else weight.shape[:1])), dtype=torch.float32)
 
 
 def result_shape(call: LayerCall | MatmulCall) -> tuple[int, ...]:
@@ -111,6 +143,8 @@ def inputs(call: Call) -> list[torch.Tensor]:
         found += (plan.offsets, plan.routes, plan.rows) if isinstance(plan, Plan) else (plan,)
     elif isinstance(call, RouteCall):
         found = [*_of_routing(call.gating)]
+    elif isinstance(call, LogitsCall):
+        found = [call.x, *call.projection]
     else:
         found = [call.expert_ids, None if call.placement is None else call.placement.map]
     return [tensor for tensor in found if tensor is not None]
@@ -133,4 +167,4 @@ def trained_inputs(call: Call, wanted: Collection[torch.Tensor]) -> tuple[bool, 
 def _of_routing(routing: Routing | Gating) -> tuple[torch.Tensor | None, ...]:
     if isinstance(routing, Routing):
         return routing.expert_ids, routing.weights
-    return routing.logits, routing.choice_bias, routing.expert_ids, routing.expert_scale
+    return routing.logits, routing.choice_bias, routing.expert_ids, routing.expert_scale, *(routing.projection or ())

@@ -6,11 +6,11 @@ from torch.autograd import forward_ad
 from ..errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats.dense import DTYPES as FLOATS
 from ..formats.fp8_block import BLOCK, FP8
-from ..routing import MAX_EXPERTS, Gating, Router, Routing, top_k_of
+from ..routing import MAX_EXPERTS, Gating, Router, RouterWeights, Routing, top_k_of
 from ..schedule import Plan
 from ..strides import last_offset
-from ..weights import Experts, Weight, check_placement, has_lora
-from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_shape
+from ..weights import MAX_SIDE, Experts, Weight, check_placement, has_lora
+from .calls import Call, LayerCall, LogitsCall, MatmulCall, PlanCall, RouteCall, inputs, projection_of, result_shape
 
 INPUTS = (*FLOATS, FP8)
 IDS = (torch.int32, torch.int64, torch.uint32)
@@ -27,6 +27,9 @@ def check_layer(call: LayerCall) -> None:
     device = _check_input(call, experts.down, hidden)
     tokens = call.x.shape[0]
     if isinstance(routing, Gating):
+        if routing.projection is not None:
+            _check_projection(routing.projection, "router_", experts.total_experts, hidden, device)
+            check_tensor("router_input", routing.logits, (tokens, hidden), FLOATS, device)
         _check_gating(routing, tokens, experts.total_experts, device)
     else:
         check_type("routing", routing, Routing)
@@ -38,6 +41,11 @@ def check_layer(call: LayerCall) -> None:
         if experts.shared is None:
             raise bad_value("shared_scale", "None, as there is no shared expert", "a tensor")
         check_tensor("shared_scale", call.shared_scale, (tokens,), FLOATS, device)
+    if (weights := projection_of(call)) is not None and weights.shared_gate is not None:
+        if experts.shared is None:
+            raise bad_value("shared_gate", "None, as there is no shared expert", "a tensor")
+        if call.shared_scale is not None:
+            raise bad_value("shared_scale", "None, as shared_gate gives the scale", "a tensor")
     check_type("batch_invariant", call.batch_invariant, bool)
     if call.max_scratch_bytes is not None:
         check_int("max_scratch_bytes", call.max_scratch_bytes, 0)
@@ -98,6 +106,17 @@ def check_sorted_rows(x: torch.Tensor, experts: Experts, ends: torch.Tensor, wei
 
 def check_route(call: RouteCall) -> None:
     _check_gating(call.gating, "T", "E", None)
+    check_type("batch_invariant", call.batch_invariant, bool)
+    check_choice("backend", call.backend, BACKENDS)
+
+
+def check_logits(call: LogitsCall) -> None:
+    check_tensor("x", call.x, ("T", "H"), FLOATS)
+    if not 1 <= call.x.shape[1] <= MAX_SIDE:
+        raise bad_value("x", f"rows of 1 to {MAX_SIDE} values", call.x.shape[1])
+    _check_route_count("x", call.x.shape[0])
+    _check_projection(call.projection, "", "E", call.x.shape[1], call.x.device)
+    check_type("batch_invariant", call.batch_invariant, bool)
     check_choice("backend", call.backend, BACKENDS)
 
 
@@ -185,11 +204,27 @@ def _check_options(call: LayerCall | MatmulCall, device: torch.device) -> None:
         check_tensor("status", call.status, (1,) if call.status.ndim else (), (torch.int32,), device)
 
 
+def _check_projection(
+    weights: RouterWeights, prefix: str, experts: int | str, hidden: int, device: torch.device
+) -> None:
+    weight, bias, shared_gate = weights
+    if weight is not None or shared_gate is None or prefix:  # only a part of a block takes the gate alone
+        check_tensor(f"{prefix}weight", weight, (experts, hidden), FLOATS, device)
+        assert weight is not None
+        if not 1 <= weight.shape[0] <= MAX_EXPERTS:
+            raise bad_value(f"{prefix}weight", f"1 to {MAX_EXPERTS} experts", weight.shape[0])
+        if bias is not None:
+            check_tensor(f"{prefix}bias", bias, weight.shape[:1], FLOATS, device)
+    if shared_gate is not None:
+        check_tensor("shared_gate", shared_gate, (hidden,), FLOATS, device)
+
+
 def _check_gating(gating: Gating, tokens: int | str, experts: int | str, device: torch.device | None) -> None:
-    logits, router, choice_bias, expert_ids, expert_scale = gating
-    check_tensor("logits", logits, (tokens, experts), FLOATS, device)
+    logits, router, choice_bias, expert_ids, expert_scale, projection = gating
+    if projection is None:
+        check_tensor("logits", logits, (tokens, experts), FLOATS, device)
     check_type("router", router, Router)
-    tokens, experts = logits.shape
+    tokens, experts = logits.shape[0], logits.shape[1] if projection is None else int(experts)
     if not 1 <= experts <= MAX_EXPERTS:
         raise bad_value("logits", f"1 to {MAX_EXPERTS} experts", experts)
     if experts % router.num_groups:

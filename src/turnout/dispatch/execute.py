@@ -13,7 +13,18 @@ from ..errors import bad_value
 from ..routing import Gating, Routing
 from ..schedule import Plan
 from ..weights import Experts, has_lora
-from .calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_buffer
+from .calls import (
+    Call,
+    LayerCall,
+    LogitsCall,
+    MatmulCall,
+    PlanCall,
+    RouteCall,
+    empty_logits,
+    inputs,
+    projection_of,
+    result_buffer,
+)
 from .selection import backend, choose, sorter
 
 # Chunks start at multiples of this, so that their tensors are aligned as the whole ones are and need the same kernels.
@@ -55,7 +66,15 @@ def route(call: RouteCall, gpu: Gpu | None) -> Routing:
     if logits.shape[0] == 0:
         return Routing(logits.new_empty(0, top_k, dtype=torch.int32), logits.new_empty(0, top_k, dtype=torch.float32))
     kernels = sorter(call.backend, gpu)
-    return kernels.replay(kernels.route, call.gating, gpu)
+    is_by_token = call.batch_invariant and kernels is backend("torch")  # the routing kernel is invariant anyway
+    return kernels.replay(kernels.route_by_token if is_by_token else kernels.route, call.gating, gpu)
+
+
+def logits(call: LogitsCall, gpu: Gpu | None) -> torch.Tensor:
+    if call.x.shape[0] == 0:
+        return empty_logits(call)
+    kernels = sorter(call.backend, gpu)
+    return kernels.replay(kernels.logits, call.x, call.projection, call.batch_invariant, gpu)
 
 
 def plan(call: PlanCall, gpu: Gpu | None) -> Plan:
@@ -97,7 +116,12 @@ def shared_backend(wanted: str | None) -> str | None:
 def _forward(
     routed: Layer, wanted: str | None, shared_scale: torch.Tensor | None, shared_kept: torch.Tensor | None
 ) -> None:
-    name = choose(routed, wanted)
+    name, gating = choose(routed, wanted), routed.routing
+    if isinstance(gating, Gating) and gating.projection is not None:
+        project = sorter(wanted, routed.gpu).project
+        shares, gated = project(gating.logits, gating.projection, routed.batch_invariant, routed.gpu)
+        routed = routed._replace(routing=gating._replace(logits=shares, projection=None))
+        shared_scale = shared_scale if gated is None else gated
     if routed.experts.shared is not None:
         shared, routed = with_shared(routed, shared_scale)
         first = choose(shared, shared_backend(wanted))
@@ -129,6 +153,9 @@ def is_one_script(call: Call) -> bool:
 def scratch_bytes(call: LayerCall, routed: Layer) -> int:
     """The most that one pass over `routed`, its shared expert included, holds at a time."""
     own = backend(choose(routed, call.backend)).scratch_bytes(routed)
+    if projection_of(call) is not None:
+        sizes = len(routed.x), routed.experts.total_experts, routed.experts.hidden_size
+        own += sorter(call.backend, routed.gpu).projection_bytes(*sizes)
     if routed.experts.shared is None:
         return own
     shared = with_shared(routed._replace(x=_on_meta(routed.x)), None)[0]

@@ -43,7 +43,7 @@ def refusal(name: str, work: Layer | Matmul) -> str | None:
 
 
 def sorter(wanted: str | None, gpu: Gpu | None) -> ModuleType:
-    """The backend for `route` and `plan`. The Hopper backend has no kernels of its own for these."""
+    """The backend for `router_logits`, `route` and `plan`. The Hopper backend has no kernels of its own for these."""
     name = wanted or candidates(gpu)[-1]
     if reason := _absence(name, gpu):
         raise bad_value("backend", "one that can run this call", f"{name!r}, which cannot ({reason})")

@@ -61,9 +61,14 @@ class Explanation:
 
 
 def explain(*args: Any, **options: Any) -> Explanation:
-    """Takes the arguments of `moe`, `apply_experts` or `grouped_experts`, and raises what they would."""
+    """Takes the arguments of `moe`, `apply_experts` or `grouped_experts`, and raises what they would.
+
+    For the whole block, put `moe_block` itself before its arguments.
+    """
     routed = "routing" in options or any(isinstance(arg, Routing) for arg in args)
-    layer = functional.apply_experts if routed else functional.moe
+    layer: Any = functional.apply_experts if routed else functional.moe
+    if args and args[0] is functional.moe_block:
+        layer, args = args[0], args[1:]
     call = describe(functional.grouped_experts if "ends" in options else layer, *args, **options)
     assert isinstance(call, LayerCall)
     trained = trained_inputs(call, [each for each in inputs(call) if each.requires_grad and torch.is_grad_enabled()])

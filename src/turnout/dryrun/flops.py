@@ -11,8 +11,18 @@ import torch
 
 from .. import ops
 from ..dispatch import execute
-from ..dispatch.calls import LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_shape
-from ..routing import Gating, top_k_of
+from ..dispatch.calls import (
+    LayerCall,
+    LogitsCall,
+    MatmulCall,
+    PlanCall,
+    RouteCall,
+    inputs,
+    projection_of,
+    result_shape,
+    with_logits,
+)
+from ..routing import Gating, RouterWeights, top_k_of
 from ..schedule import Plan
 from ..tracing import have_addresses
 from ..weights import Experts, Weight, projections
@@ -34,6 +44,8 @@ def _backward(tensors: list[torch.Tensor], *others: Any, out_val: Any) -> int:
 def _flops(call: Any, wants: Wants) -> int:
     if isinstance(call, MatmulCall):
         return _rows(call) * _of_projection(call.weight, wants, wants is not None and wants(call.x))
+    if isinstance(call, LogitsCall):
+        return _of_router(call.x, call.projection, wants)
     if not isinstance(call, LayerCall):
         return 0
     routing, experts = call.routing, call.experts
@@ -41,7 +53,15 @@ def _flops(call: Any, wants: Wants) -> int:
     total = _routes(call) * _of_experts(experts, wants, call.x, scores)
     if experts.shared is not None:
         total += call.x.shape[0] * _of_experts(experts.shared, wants, call.x, (call.shared_scale,))
+    if (weights := projection_of(call)) is not None:  # never in a call that is trained
+        total += _of_router(call.x, weights, None)
     return total
+
+
+def _of_router(x: torch.Tensor, weights: RouterWeights, wants: Wants) -> int:
+    """PyTorch does not count a product with a vector, as the shared gate's is."""
+    matrix = weights.weight
+    return 0 if matrix is None else 2 * x.shape[0] * matrix.numel() * (1 if wants is None else wants(x) + wants(matrix))
 
 
 def _of_experts(experts: Experts, wants: Wants, x: torch.Tensor, scores: tuple[torch.Tensor | None, ...]) -> int:
@@ -69,9 +89,10 @@ def _of_projection(weight: Weight, wants: Wants, to_input: bool) -> int:
 
 def _routes(call: LayerCall) -> int:
     """Those whose expert is here. Without values to read, the load is taken to be even."""
-    routing, experts = call.routing, call.experts
+    experts = call.experts
     if not have_addresses(inputs(call)):
-        return call.x.shape[0] * top_k_of(routing) * experts.num_experts // experts.total_experts
+        return call.x.shape[0] * top_k_of(call.routing) * experts.num_experts // experts.total_experts
+    routing = with_logits(call._replace(backend="torch"), lambda step: execute.logits(step, None)).routing
     if isinstance(routing, Gating):
         routing = execute.route(RouteCall(routing, "torch"), None)
     return _planned(PlanCall(routing.expert_ids, experts.num_experts, experts.placement, "torch"))
@@ -93,7 +114,8 @@ def _planned(call: PlanCall) -> int:
 
 def _register(counter: ModuleType) -> None:
     known = torch.ops.turnout
-    counter.register_flop_formula([known.layer, known.layer_keeping, known.grouped_mm], get_raw=True)(_forward)
+    forward = [known.layer, known.layer_keeping, known.grouped_mm, known.logits]
+    counter.register_flop_formula(forward, get_raw=True)(_forward)
     counter.register_flop_formula(known.gradients, get_raw=True)(_backward)
 
 

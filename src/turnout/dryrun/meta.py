@@ -9,19 +9,21 @@ import torch
 
 from .. import functional
 from ..dispatch import autocast, checks
-from ..dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, without_idle_shared
+from ..dispatch.calls import Call, LayerCall, LogitsCall, MatmulCall, PlanCall, RouteCall, inputs, without_idle_shared
 from ..errors import bad_value
-from ..routing import Gating, Routing
+from ..routing import Gating, RouterWeights, Routing
 from ..schedule import Plan
 from ..stale import check_records
 from ..strides import last_offset
 from ..weights import as_weight, in_stored_order
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Any, Callable[[Any], None]]] = {
+    functional.moe_block: (LayerCall, checks.check_layer),
     functional.moe: (LayerCall, checks.check_layer),
     functional.apply_experts: (LayerCall, checks.check_layer),
     functional.grouped_experts: (LayerCall, checks.check_layer),
     functional.grouped_mm: (MatmulCall, checks.check_matmul),
+    functional.router_logits: (LogitsCall, checks.check_logits),
     functional.route: (RouteCall, checks.check_route),
     functional.plan: (PlanCall, checks.check_plan),
 }
@@ -37,14 +39,19 @@ def describe(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Ca
     bound = inspect.signature(operation).bind(*args, **options)
     bound.apply_defaults()
     given = bound.arguments
+    if operation is functional.moe_block:
+        given["logits"] = given["x" if given["router_input"] is None else "router_input"]
+        given["projection"] = RouterWeights(given["router_weight"], given["router_bias"], given["shared_gate"])
+    if operation is functional.router_logits:
+        given["projection"] = RouterWeights(given["weight"], given["bias"])
     if "logits" in given:
-        given["routing"] = given["gating"] = Gating(*(given[name] for name in Gating._fields))
+        given["routing"] = given["gating"] = Gating(**{name: given[name] for name in Gating._fields if name in given})
     if operation is functional.grouped_experts:
         routing, experts = functional.one_route_each(
             *(given[name] for name in ("x", "experts", "ends", "route_weights"))
         )
         given |= {"routing": routing, "experts": experts, "shared_scale": None, "status": None}
-    if "weight" in given:
+    if operation is functional.grouped_mm:
         given["weight"] = as_weight("weight", given["weight"])
     kind, check = _OPERATIONS[operation]
     call = kind(*(given[name] for name in kind._fields))

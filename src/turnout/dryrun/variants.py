@@ -11,13 +11,24 @@ from ..backends.common.outline import CallOutline
 from ..device import Gpu
 from ..dispatch import execute
 from ..dispatch.background import Assignment
-from ..dispatch.calls import Call, LayerCall, MatmulCall, PlanCall, RouteCall, inputs, result_dtype
+from ..dispatch.calls import (
+    Call,
+    LayerCall,
+    LogitsCall,
+    MatmulCall,
+    PlanCall,
+    RouteCall,
+    inputs,
+    result_dtype,
+    with_logits,
+)
 from .meta import resized, token_count
 
 _RUNNERS: dict[type, Callable[[Any, Gpu | None], Any]] = {
     LayerCall: training.layer,
     MatmulCall: training.grouped_mm,
     RouteCall: execute.route,
+    LogitsCall: execute.logits,
     PlanCall: execute.plan,
 }
 
@@ -42,19 +53,35 @@ def training_step(call: Any, trained: tuple[bool, ...], gpu: Gpu | None, tokens:
     for tensor, flag in zip(inputs(call), trained, strict=True):
         tensor.requires_grad_(flag)
     kept: list[torch.Tensor] = []
+    steps: list[tuple[LogitsCall, torch.Tensor]] = []
+
+    def project(step: LogitsCall) -> torch.Tensor:
+        steps.append((step, execute.logits(step, gpu).detach().requires_grad_(bool(_wanted(step)))))
+        return steps[-1][1]
+
     with record() as forward:
         with torch.enable_grad():
+            call = with_logits(call, project) if isinstance(call, LayerCall) else call
             call = ops.for_training(call, lambda choice: execute.route(choice, gpu).expert_ids)
         with torch.no_grad():
             if isinstance(call, RouteCall):
                 result = execute.route(call, gpu).weights
+            elif isinstance(call, LogitsCall):
+                result = execute.logits(call, gpu)
             else:
                 call = call._replace(out=None, out_dtype=result_dtype(call))
                 keeps = isinstance(call, LayerCall) and training.keeps(call)
                 result = training.layer(call, gpu, kept) if keeps else _RUNNERS[type(call)](call, gpu)
     with record() as backward, torch.no_grad():
-        training.gradients(call, [tensor for tensor in inputs(call) if tensor.requires_grad], result, kept, gpu)
+        training.gradients(call, _wanted(call), result, kept, gpu)
+        for step, logits in steps:
+            if logits.requires_grad:
+                training.gradients(step, _wanted(step), logits, [], gpu)
     return TrainingStep(forward, backward, sum(tensor.nbytes for tensor in kept))
+
+
+def _wanted(call: Call) -> list[torch.Tensor]:
+    return [tensor for tensor in inputs(call) if tensor.requires_grad]
 
 
 def _counts(max_tokens: int) -> list[int]:

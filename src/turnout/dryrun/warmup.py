@@ -32,8 +32,8 @@ def warmup(
     None of Turnout's kernels runs, and no memory is taken for the tokens. On a CPU there is nothing to compile.
 
     Args:
-        operation: `moe`, `apply_experts`, `grouped_experts`, `grouped_mm`, `route` or `plan`; or a module that calls
-            them. A module is run once, in evaluation mode, with zeros for their results.
+        operation: `moe_block`, `moe`, `apply_experts`, `grouped_experts`, `grouped_mm`, `router_logits`, `route` or
+            `plan`; or a module that calls them. A module is run once, in evaluation mode, with zeros for their results.
         args, options: an example call, with any number of tokens. Later calls compile nothing if they differ from
             it only in that number and in the values of their tensors. A transformers model or an `nn.MoE` needs none.
         max_tokens: with `ends`, this counts rows.

@@ -30,7 +30,11 @@ def _is_deepspeeds(hook: Any) -> bool:
 
 def is_watched(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
     """Whether calling it may do more than the `forward` of that kind does."""
-    return type(module).forward is not kind.forward or has_call_hooks(module) or "forward" in module.__dict__
+    return has_other_forward(module, kind) or has_call_hooks(module)
+
+
+def has_other_forward(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
+    return type(module).forward is not kind.forward or "forward" in module.__dict__
 
 
 def check_routes(module: torch.nn.Module, count: int, ids: torch.Tensor, weights: torch.Tensor) -> None:

@@ -1,19 +1,20 @@
 """The whole block as a module: the router's projection and the experts."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
 
 from ..activations import Activation
-from ..checkpoints.layer import LoadedLayer, moe_arguments, project
+from ..checkpoints.layer import LoadedLayer, Projection, block_arguments, moe_arguments
 from ..errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats import dense
-from ..functional import apply_experts, moe, route
+from ..functional import apply_experts, moe, moe_block, route, router_logits
 from ..routing import MAX_EXPERTS, Router, Routing
 from ..tracing import refuse_jit_trace
 from ..weights import Experts, Weight
-from .attachments import is_watched
+from .attachments import has_other_forward, is_watched
 from .balance import router_stats, tallied
 from .experts import ExpertsModule
 from .fitting import all_or_nothing
@@ -140,17 +141,22 @@ class MoE(torch.nn.Module):
             check_tensor("token_ids", token_ids, x.shape[:-1], (torch.int32, torch.int64), x.device)
             token_ids = token_ids.reshape(-1)
 
-        # A part is called only if something is attached to it, as one call of `moe` is faster.
+        # A part is called only if something is attached to it, as one call of `moe_block` is faster.
         parts: Any = children_of(self)
-        gates = _if_watched(parts["gate"]), _if_watched(parts.get("shared_expert_gate"))
+        how: dict[str, Any] = {name: options[name] for name in ("batch_invariant", "backend") if name in options}
+        gate, shared_gate = _if_watched(parts["gate"], how), _if_watched(parts.get("shared_expert_gate"), how)
         is_hooked = is_watched(parts["experts"], ExpertsModule)
         calls_experts, tally = is_hooked or parts["experts"].is_parallel, self._open_tally()
-        arguments = moe_arguments(self._as_layer(), x.reshape(-1, x.shape[-1]), token_ids, *gates)
-        if not (return_loss or return_stats or calls_experts) and tally is None:
+        needs_routing = return_loss or return_stats or calls_experts or tally is not None
+        layer, rows = self._as_layer(), x.reshape(-1, x.shape[-1])
+        if not needs_routing and gate is None and shared_gate is None:
+            return _shaped(moe_block(**block_arguments(layer, rows, token_ids), **options), x.shape, options)
+        arguments = moe_arguments(layer, rows, token_ids, gate, shared_gate, **how)
+        if not needs_routing:
             return _shaped(moe(**arguments, **options), x.shape, options)
 
         rows, experts, shared_scale = (arguments.pop(name, None) for name in ("x", "experts", "shared_scale"))
-        routing = route(**arguments, backend=options.get("backend"))
+        routing = route(**arguments, **how)
         ids, weights = routing.expert_ids, routing.weights
         if tally is not None:
             weights = tallied(weights, ids, mask, tally)
@@ -234,8 +240,9 @@ class _LogitProjection(PinnedDtypes):
         if self.e_score_correction_bias is not None:
             self.e_score_correction_bias.zero_()
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return project(x.float(), self.weight, self.bias)
+    def forward(self, x: torch.Tensor, **options: Any) -> torch.Tensor:
+        logits = router_logits(x.reshape(-1, x.shape[-1]), self.weight, self.bias, **options)
+        return logits if x.ndim == 2 else logits.view(*x.shape[:-1], logits.shape[1])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == _CHOICE_BIAS and isinstance(value, torch.Tensor) and value.dtype != torch.float32:
@@ -250,8 +257,11 @@ class _LogitProjection(PinnedDtypes):
         self.e_score_correction_bias = self.e_score_correction_bias  # loading by swapping goes past `__setattr__`
 
 
-def _if_watched(gate: torch.nn.Module | None) -> torch.nn.Module | None:
-    return gate if gate is not None and is_watched(gate, _LogitProjection) else None
+def _if_watched(gate: torch.nn.Module | None, options: dict[str, Any]) -> Projection | None:
+    """A `forward` of the user's own may take nothing but the rows."""
+    if gate is None or not is_watched(gate, _LogitProjection):
+        return None
+    return gate if has_other_forward(gate, _LogitProjection) else partial(gate, **options)
 
 
 def _shaped(y: torch.Tensor, shape: torch.Size, options: dict[str, Any], is_hooked: bool = False) -> torch.Tensor:

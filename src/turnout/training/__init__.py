@@ -3,15 +3,15 @@
 import torch
 
 from ..device import Gpu
-from ..dispatch.calls import LayerCall, MatmulCall, RouteCall
+from ..dispatch.calls import LayerCall, LogitsCall, MatmulCall, RouteCall
 from .experts import empty_kept, keeps, layer, layer_gradients
 from .matmul import grouped_mm, matmul_gradients
 from .projection import Gradients
-from .routing import route_gradients
+from .routing import logits_gradients, route_gradients
 
 
 def gradients(
-    call: LayerCall | MatmulCall | RouteCall,
+    call: LayerCall | MatmulCall | RouteCall | LogitsCall,
     wanted: list[torch.Tensor],
     upstream: torch.Tensor,
     kept: list[torch.Tensor],
@@ -25,6 +25,8 @@ def gradients(
         layer_gradients(call, upstream, kept, found, gpu)
     elif isinstance(call, MatmulCall):
         matmul_gradients(call, upstream, found, gpu)
+    elif isinstance(call, LogitsCall):
+        logits_gradients(call, upstream, found, gpu)
     else:
         route_gradients(call, None, upstream, found, gpu)
     return [_like(tensor, found[tensor]) for tensor in wanted]

@@ -10,7 +10,7 @@ import torch
 from ..backends import Term
 from ..device import Gpu
 from ..dispatch import execute
-from ..dispatch.calls import LayerCall, RouteCall, result_buffer, working_dtype
+from ..dispatch.calls import LayerCall, RouteCall, result_buffer, with_logits, working_dtype
 from ..formats import FORMATS
 from ..routing import Gating, Routing, top_k_of
 from ..weights import Experts, Weight, experts_in_stored_order, has_lora, projections
@@ -83,6 +83,7 @@ def layer(call: LayerCall, gpu: Gpu | None, kept: list[torch.Tensor] | None = No
     if kept is not None and _is_fused(call):
         kept += empty_kept(call)
         return execute.layer(call, gpu, *kept)
+    call = with_logits(call, lambda step: execute.logits(step, gpu))
     call = call._replace(experts=experts_in_stored_order(call.experts))
     out = result_buffer(call)
     if out.shape[0] == 0:

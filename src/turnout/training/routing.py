@@ -1,11 +1,26 @@
-"""The gradients of `route`. They flow through the weights of the chosen experts, and not through the choice."""
+"""The gradients of the router's product, and of `route`: through the chosen experts' weights, and not the choice."""
 
 import torch
 
 from ..device import Gpu
 from ..dispatch import execute
-from ..dispatch.calls import RouteCall
+from ..dispatch.calls import LogitsCall, RouteCall
 from .projection import Gradients, Target
+
+
+def logits_gradients(call: LogitsCall, upstream: torch.Tensor, found: Gradients, gpu: Gpu | None) -> None:
+    """In fp32."""
+    x, (weight, bias, shared_gate) = call.x, call.projection
+    if shared_gate is not None:
+        scale = execute.logits(call, gpu)
+        weight, upstream = shared_gate, (upstream * scale * (1 - scale))[:, None]
+    assert weight is not None
+    if x in found:
+        found[x] = upstream @ weight.float().reshape(-1, x.shape[1])
+    if weight in found:
+        found[weight] = upstream.T @ x.float()
+    if bias in found:
+        found[bias] = upstream.sum(0)
 
 
 def route_gradients(

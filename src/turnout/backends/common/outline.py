@@ -9,7 +9,7 @@ import torch
 from ...activations import Activation
 from ...device import Gpu
 from ...errors import plain
-from ...routing import Router
+from ...routing import Router, RouterWeights
 from ...strides import last_offset
 from ...unchecked import UncheckedExperts
 from ...weights import Experts, Placement, Weight
@@ -17,7 +17,7 @@ from .symbolic import Guards, Symbol, SymbolicTensor, value_of
 
 ALIGNMENT = 16  # the most that Triton specialises on
 _ATOMS = frozenset((bool, str, torch.dtype, Gpu, Activation, Router))
-_FIXED = frozenset((Experts, UncheckedExperts, Weight, Placement))  # their tensors do not grow with the batch
+_FIXED = frozenset((Experts, UncheckedExperts, Weight, Placement, RouterWeights))  # they do not grow with the batch
 
 
 class CallOutline(NamedTuple):

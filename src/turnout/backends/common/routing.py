@@ -28,18 +28,20 @@ class RoutingArgs(NamedTuple):
     expert_scale: Strided | None
     ids: torch.Tensor
     weights: torch.Tensor
+    shares: tl.constexpr  # that a logit is the sum of; they lie E columns apart
 
 
 def routing_args(gating: Gating) -> RoutingArgs:
-    logits, router, bias, given_ids, scale = gating
+    logits, router, bias, given_ids, scale, _ = gating
     shape = (logits.shape[0], router.top_k)
     return RoutingArgs(
-        strided(logits),
+        Strided(logits, logits.stride(0), logits.stride(-1)),
         None if bias is None else strided(bias),
         None if given_ids is None else strided(given_ids),
         None if scale is None else strided(scale),
         logits.new_empty(shape, dtype=torch.int32),
         logits.new_empty(shape, dtype=torch.float32),
+        tl.constexpr(logits.shape[1] if logits.ndim == 3 else 1),
     )
 
 
@@ -80,6 +82,17 @@ def load_slots(matrix: Strided, token: tl.tensor, ids: tl.tensor, valid: tl.tens
     """Columns `ids` of rows `token`, in fp32, or -inf. Loaded as a matrix, a row would be spread over the warps."""
     values = tl.load(address(matrix, token[:, None], ids).reshape(ids.numel), valid.reshape(ids.numel), -float("inf"))
     return values.to(tl.float32).reshape(ids.shape)
+
+
+@triton.jit
+def _load_logits(
+    gate: RoutingArgs, LOAD: tl.constexpr, token: tl.tensor, A: tl.tensor, B: tl.tensor, E: tl.constexpr
+) -> tl.tensor:
+    """What `load_rows` or `load_slots` gives, with the shares added in order."""
+    total = LOAD(gate.logits, token, A, B)
+    for share in tl.static_range(1, gate.shares):
+        total += LOAD(Strided(gate.logits.data + share * E, gate.logits.row_stride, 1), token, A, B)
+    return total
 
 
 @triton.jit
@@ -136,19 +149,19 @@ def route_tokens(
     slot = tl.arange(0, SLOTS)[None, :]
     live = (token[:, None] < T) & (slot < K)
     token = tl.minimum(token, T - 1)
-    row = load_rows(gate.logits, token, E, ROUTER.num_groups)
+    row = _load_logits(gate, load_rows, token, E, ROUTER.num_groups, E)
     if gate.given_ids is not None:
         ids = tl.load(address(gate.given_ids, token[:, None], slot), live, 0).to(tl.int64)
         valid = live & (ids >= 0) & (ids < E)
         ids = tl.where(valid, ids, -1).to(tl.int32)
-        chosen = load_slots(gate.logits, token, ids, valid)
+        chosen = _load_logits(gate, load_slots, token, ids, valid, E)
     elif gate.choice_bias is None and ROUTER.num_groups == 1:
         ids, chosen = choose(row, E, ROUTER, SLOTS, is_short(gate.logits.data.dtype))
         valid = live
     else:
         bias = 0.0 if gate.choice_bias is None else load_rows(gate.choice_bias, token, E, ROUTER.num_groups)
         ids, valid = choose(_score(row, row, ROUTER) + bias, E, ROUTER, SLOTS, False)[0], live
-        chosen = load_slots(gate.logits, token, ids, valid)
+        chosen = _load_logits(gate, load_slots, token, ids, valid, E)
     weights = weigh(chosen, valid, row, ROUTER)
     if gate.expert_scale is not None:
         weights *= load_slots(gate.expert_scale, token, ids, valid)
@@ -174,7 +187,7 @@ def choose_experts(
 
 
 def route(gating: Gating, gpu: Gpu | None) -> Routing:
-    gate, router, (tokens, experts), pdl = routing_args(gating), gating.router, gating.logits.shape, chained(gpu)
+    gate, router, (tokens, *_, experts), pdl = routing_args(gating), gating.router, gating.logits.shape, chained(gpu)
     warps = 4
     rows = warps if tokens < CROWD else warps * tokens_per_warp(experts, router.num_groups)
     args = (gate, tokens, experts, router, warps, rows, pdl)

@@ -61,7 +61,7 @@ def route_backward(
 
 
 def route_gradient(gating: Gating, upstream: torch.Tensor, out: torch.Tensor, scale_out: torch.Tensor | None) -> None:
-    logits, router, _, ids, scale = gating
+    logits, router, _, ids, scale, _ = gating
     tokens, experts = logits.shape
     given = logits, *logits.stride(), ids, None if scale is None else strided(scale), upstream
     launch(route_backward, tokens, *given, out, scale_out, experts, whole_warps(experts), router, num_warps=1)

@@ -7,8 +7,9 @@ from ...routing import Routing
 from ...stale import check_records
 from .. import Layer, Matmul
 from .layer import forward, scratch_bytes
+from .logits import logits, project, projection_bytes
 from .matmul import grouped_mm
-from .routing import route
+from .routing import route, route_by_token
 from .sorting import plan
 
 

@@ -8,7 +8,7 @@ from ...weights import Experts, Rows, Weight, gate_and_up
 from .. import Layer
 from .activations import activate
 from .matmul import Linear, busy_experts, flag_invalid, input_values, linear
-from .routing import route
+from .routing import route, route_by_token
 from .sorting import plan
 
 
@@ -58,13 +58,7 @@ def _routing(layer: Layer) -> Routing:
     gating = layer.routing
     if not isinstance(gating, Gating):
         return gating
-    if not layer.batch_invariant:
-        return route(gating, layer.gpu)
-    # PyTorch's vector code and its scalar tail round differently, so a score depends on its place in the batch.
-    given = [None] * len(layer.x) if gating.expert_ids is None else gating.expert_ids.split(1)
-    tokens = zip(gating.logits.split(1), given, strict=True)
-    each = [route(gating._replace(logits=logits, expert_ids=ids), layer.gpu) for logits, ids in tokens]
-    return Routing(torch.cat([one.expert_ids for one in each]), torch.cat([one.weights for one in each]))
+    return (route_by_token if layer.batch_invariant else route)(gating, layer.gpu)
 
 
 class _Expert:

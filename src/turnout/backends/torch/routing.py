@@ -26,6 +26,14 @@ def route(gating: Gating, gpu: Gpu | None) -> Routing:
     return Routing(ids.masked_fill(missing, -1).int().contiguous(), weights.masked_fill(missing, 0).contiguous())
 
 
+def route_by_token(gating: Gating, gpu: Gpu | None) -> Routing:
+    """PyTorch's vector code and its scalar tail round differently, so a score depends on its place in the batch."""
+    given = [None] * len(gating.logits) if gating.expert_ids is None else gating.expert_ids.split(1)
+    tokens = zip(gating.logits.split(1), given, strict=True)
+    each = [route(gating._replace(logits=logits, expert_ids=ids), gpu) for logits, ids in tokens]
+    return Routing(torch.cat([one.expert_ids for one in each]), torch.cat([one.weights for one in each]))
+
+
 def _choose(gating: Gating, logits: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     router = gating.router
     if gating.choice_bias is not None:

@@ -1,5 +1,6 @@
 """Plain Triton kernels, for SM80 and up."""
 
+from ..common.logits import logits, project, projection_bytes
 from ..common.replay import replay
 from ..common.routing import route
 from ..common.shared_routing import fill_shared_routing

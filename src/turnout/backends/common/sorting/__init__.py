@@ -45,7 +45,7 @@ def route_and_plan(
     """At most three launches. A `Routing` comes back as it is."""
     if isinstance(routing, Routing):
         return routing, plan(routing.expert_ids, num_experts, placement, gpu, zero)
-    router, (tokens, experts), pdl = routing.router, routing.logits.shape, chained(gpu)
+    router, (tokens, *_, experts), pdl = routing.router, routing.logits.shape, chained(gpu)
     warps = max(4, power_of_two(min(tokens, 64)))  # one for each token; 64 are too many already
     tile = warps * whole_warps(router.top_k)
     if tile > 1024 or warps * whole_warps(experts, router.num_groups) > _FUSED_SCORES:
