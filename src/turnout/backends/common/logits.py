@@ -85,7 +85,7 @@ def _multiply_tile(
     expert = program % COLUMNS * TILE.experts + tl.arange(0, TILE.experts)[:, None]
     share = program // COLUMNS % APART
     token = program // (COLUMNS * APART) * TILE.tokens + tl.arange(0, TILE.tokens)[None, :]
-    total = tl.zeros([TILE.experts, TILE.tokens], tl.float32)
+    total = tl.zeros([expert.shape[0], token.shape[1]], tl.float32)
     sums = tl.zeros_like(total)
     if bias is not None:
         total += tl.load(address(bias, share, expert), (expert < E) & (share == 0), 0.0).to(tl.float32)

@@ -50,49 +50,62 @@ def tokens_per_warp(experts: int, groups: int = 1, most: int = 4) -> int:
     return max(1, min(most, 1024 // whole_warps(experts, groups)))
 
 
+def register_budget(gate: RoutingArgs | None, warps: int) -> int | None:
+    """A kernel's `maxnreg`. Unless it is stated, ptxas saves registers by loading the shares a few at a time."""
+    return None if gate is None or gate.shares == 1 else min(128, 2048 // warps)
+
+
+@triton.jit
+def _load_sum(at: tl.tensor, mask: tl.tensor, E: tl.constexpr, SHARES: tl.constexpr) -> tl.tensor:
+    total = tl.load(at, mask, -float("inf")).to(tl.float32)
+    for share in tl.static_range(1, SHARES):
+        total += tl.load(at + share * E, mask, 0.0)
+    return total
+
+
 @triton.jit
 def _load_strips(
-    matrix: Strided, token: tl.tensor, E: tl.constexpr, GROUPS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr
+    matrix: Strided,
+    token: tl.tensor,
+    E: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SHARES: tl.constexpr,
+    FIRST: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tl.tensor:
     """[rows, 32, strips]: the 32 columns from FIRST on, then those from FIRST + STEP on, and so forth."""
     if width(E, GROUPS) > STEP:
-        even = _load_strips(matrix, token, E, GROUPS, FIRST, 2 * STEP)
-        return tl.interleave(even, _load_strips(matrix, token, E, GROUPS, FIRST + STEP, 2 * STEP))
+        even = _load_strips(matrix, token, E, GROUPS, SHARES, FIRST, 2 * STEP)
+        return tl.interleave(even, _load_strips(matrix, token, E, GROUPS, SHARES, FIRST + STEP, 2 * STEP))
     else:
         SIZE: tl.constexpr = E // GROUPS
         column = FIRST + tl.arange(0, 32)[None, :]
         group, member = column // padded(SIZE), column % padded(SIZE)
         present = (group < GROUPS) & (member < SIZE)
-        strip = tl.load(address(matrix, token[:, None], group * SIZE + member), present, -float("inf"))
-        return strip.to(tl.float32).reshape(token.shape[0], 32, 1)
+        strip = _load_sum(address(matrix, token[:, None], group * SIZE + member), present, E, SHARES)
+        return strip.reshape(token.shape[0], 32, 1)
 
 
 @triton.jit
-def load_rows(matrix: Strided, token: tl.tensor, E: tl.constexpr, GROUPS: tl.constexpr) -> tl.tensor:
+def load_rows(
+    matrix: Strided, token: tl.tensor, E: tl.constexpr, GROUPS: tl.constexpr, SHARES: tl.constexpr = 1
+) -> tl.tensor:
     """Rows `token` of a [T, E] matrix, as an fp32 tile whose padding is -inf.
 
     Loaded at once, a row would be spread over several warps. Narrow strips keep it in one, or in a part of one
     if the program has more rows than warps.
     """
-    return _load_strips(matrix, token, E, GROUPS, 0, 32).permute(0, 2, 1).reshape(token.shape[0], width(E, GROUPS))
+    strips = _load_strips(matrix, token, E, GROUPS, SHARES, 0, 32)
+    return strips.permute(0, 2, 1).reshape(token.shape[0], width(E, GROUPS))
 
 
 @triton.jit
-def load_slots(matrix: Strided, token: tl.tensor, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    """Columns `ids` of rows `token`, in fp32, or -inf. Loaded as a matrix, a row would be spread over the warps."""
-    values = tl.load(address(matrix, token[:, None], ids).reshape(ids.numel), valid.reshape(ids.numel), -float("inf"))
-    return values.to(tl.float32).reshape(ids.shape)
-
-
-@triton.jit
-def _load_logits(
-    gate: RoutingArgs, LOAD: tl.constexpr, token: tl.tensor, A: tl.tensor, B: tl.tensor, E: tl.constexpr
+def load_slots(
+    matrix: Strided, token: tl.tensor, ids: tl.tensor, valid: tl.tensor, E: tl.constexpr = 0, SHARES: tl.constexpr = 1
 ) -> tl.tensor:
-    """What `load_rows` or `load_slots` gives, with the shares added in order."""
-    total = LOAD(gate.logits, token, A, B)
-    for share in tl.static_range(1, gate.shares):
-        total += LOAD(Strided(gate.logits.data + share * E, gate.logits.row_stride, 1), token, A, B)
-    return total
+    """Columns `ids` of rows `token`, in fp32, or -inf. Loaded as a matrix, a row would be spread over the warps."""
+    values = _load_sum(address(matrix, token[:, None], ids).reshape(ids.numel), valid.reshape(ids.numel), E, SHARES)
+    return values.reshape(ids.shape)
 
 
 @triton.jit
@@ -149,19 +162,19 @@ def route_tokens(
     slot = tl.arange(0, SLOTS)[None, :]
     live = (token[:, None] < T) & (slot < K)
     token = tl.minimum(token, T - 1)
-    row = _load_logits(gate, load_rows, token, E, ROUTER.num_groups, E)
+    row = load_rows(gate.logits, token, E, ROUTER.num_groups, gate.shares)
     if gate.given_ids is not None:
         ids = tl.load(address(gate.given_ids, token[:, None], slot), live, 0).to(tl.int64)
         valid = live & (ids >= 0) & (ids < E)
         ids = tl.where(valid, ids, -1).to(tl.int32)
-        chosen = _load_logits(gate, load_slots, token, ids, valid, E)
+        chosen = load_slots(gate.logits, token, ids, valid, E, gate.shares)
     elif gate.choice_bias is None and ROUTER.num_groups == 1:
         ids, chosen = choose(row, E, ROUTER, SLOTS, is_short(gate.logits.data.dtype))
         valid = live
     else:
         bias = 0.0 if gate.choice_bias is None else load_rows(gate.choice_bias, token, E, ROUTER.num_groups)
         ids, valid = choose(_score(row, row, ROUTER) + bias, E, ROUTER, SLOTS, False)[0], live
-        chosen = _load_logits(gate, load_slots, token, ids, valid, E)
+        chosen = load_slots(gate.logits, token, ids, valid, E, gate.shares)
     weights = weigh(chosen, valid, row, ROUTER)
     if gate.expert_scale is not None:
         weights *= load_slots(gate.expert_scale, token, ids, valid)
@@ -191,5 +204,7 @@ def route(gating: Gating, gpu: Gpu | None) -> Routing:
     warps = 4
     rows = warps if tokens < CROWD else warps * tokens_per_warp(experts, router.num_groups)
     args = (gate, tokens, experts, router, warps, rows, pdl)
-    launch(choose_experts, -(-tokens // rows), *args, num_warps=warps, launch_pdl=pdl)
+    launch(
+        choose_experts, -(-tokens // rows), *args, num_warps=warps, maxnreg=register_budget(gate, warps), launch_pdl=pdl
+    )
     return Routing(gate.ids, gate.weights)

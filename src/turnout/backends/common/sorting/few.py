@@ -8,7 +8,7 @@ from ....schedule import Plan
 from ..launch import launch
 from ..padding import width
 from ..pdl import pass_on
-from ..routing import RoutingArgs, route_tokens
+from ..routing import RoutingArgs, register_budget, route_tokens
 from .bins import Job, Sorted, Source, allocate, bins_of, load_bins, store_rows
 from .primitives import count_positive, fill
 
@@ -55,5 +55,5 @@ def sort_few(job: Job, zero: torch.Tensor | None, tile: int, warps: int, pdl: bo
     out, zeros = allocate(job, zero)
     programs = (job.tokens * job.sizes.top_k + job.sizes.local) // _QUERIES + 1
     args = (*job, out, zeros, tile, _QUERIES, pdl)
-    launch(sort_few_routes, programs, *args, num_warps=warps, launch_pdl=pdl)
+    launch(sort_few_routes, programs, *args, num_warps=warps, maxnreg=register_budget(job.gate, warps), launch_pdl=pdl)
     return Plan(out.offsets, out.routes, out.rows)
