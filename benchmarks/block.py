@@ -1,6 +1,6 @@
 """What a whole block costs beyond its routed experts: the router's product, and a shared expert of the same size.
 
-The block is a `LoadedLayer`, and the routed experts are `turnout.moe` on ready logits. Both are CUDA graphs with a cold
+The block is `turnout.moe_block`, and the routed experts are `turnout.moe` on ready logits. Both are CUDA graphs with a cold
 L2. "Excess" is the block's added time, less that of reading the added weights at full bandwidth: the measure for few
 tokens. "Ratio" is the block's time over (K + 1) / K times the routed experts': the measure for many.
 """
@@ -51,12 +51,12 @@ class Calls(NamedTuple):
     token_counts: tuple[int, ...]
 
     def __call__(self) -> list[Call]:
-        return [
-            describe(turnout.moe, *make_inputs(block, tokens, 0), block.router, experts)
-            for block in (make_block(name, torch.device("meta")) for name in self.blocks)
-            for experts in (block.experts, replace(block.experts, shared=None))
-            for tokens in self.token_counts
-        ]
+        calls = []
+        for block in (make_block(name, torch.device("meta")) for name in self.blocks):
+            for x, logits in (make_inputs(block, tokens, 0) for tokens in self.token_counts):
+                calls.append(describe(turnout.moe, x, logits, block.router, replace(block.experts, shared=None)))
+                calls.append(describe(turnout.moe_block, x, block.router_weight, block.router, block.experts))
+        return calls
 
 
 def measure(block: LoadedLayer, tokens: int) -> tuple[float, float]:
@@ -64,7 +64,8 @@ def measure(block: LoadedLayer, tokens: int) -> tuple[float, float]:
     experts, router = {"routed": replace(block.experts, shared=None), "block": block.experts}, block.router
     x, logits = make_inputs(block, tokens, 0)
     routed = partial(turnout.moe, x, logits, router, experts["routed"])
-    graphs, times = {"routed": capture(routed), "block": capture(partial(block, x))}, []
+    whole = partial(turnout.moe_block, x, block.router_weight, router, block.experts)
+    graphs, times = {"routed": capture(routed), "block": capture(whole)}, []
     for seed in range(100, 100 + DRAWS):
         for tensor, fresh in zip((x, logits), make_inputs(block, tokens, seed), strict=True):
             tensor.copy_(fresh)

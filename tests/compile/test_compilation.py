@@ -30,7 +30,7 @@ def run(script, *args):
 def test_triton_kernels(capability):
     """All variants on all GPUs would take too long, so the cases take turns."""
     compiled = run("compile_survey", capability, "triton", list(GPUS).index(capability), len(GPUS))
-    assert all(name in compiled for name in (*FORMATS, "combine_routes", "place_routes"))
+    assert all(name in compiled for name in (*FORMATS, "combine_routes", "place_routes", "multiply_router"))
 
 
 @pytest.mark.parametrize("capability", GPUS)

@@ -67,6 +67,20 @@ def matmul_calls(backend):
         yield f"grouped_mm-{format}", describe(turnout.grouped_mm, x, weight, backend=backend, **options)
 
 
+def router_launches(gpu):
+    """Every tile of the router's product, and what adds its shares."""
+    experts = testing.random_experts(
+        256, 7168, 256, device=META, shared=testing.random_experts(1, 7168, 256, device=META)
+    )
+    for dtypes in (torch.bfloat16, torch.bfloat16), (torch.bfloat16, FP32), (FP32, FP32):
+        x, weight = (testing.random_rows(256, 7168, dtype=dtype, device=META) for dtype in dtypes)
+        options = {"router_input": x, "router_bias": weight[:, 0], "shared_gate": weight[0], "backend": "triton"}
+        block = describe(turnout.moe_block, x.bfloat16(), weight, DEEPSEEK_V3, experts, **options)
+        found = [each for tokens in (1, 64, 512, MAX_TOKENS) for each in launches(block, gpu, tokens)]
+        yield from (each for each in found if each.name in ("multiply_router", "choose_experts"))
+    yield from launches(describe(turnout.router_logits, x, weight), gpu, 1)
+
+
 def other_launches(gpu):
     weight = testing.random_weight(32, 5760, 2880, format="mxfp4", device=META)
     with record() as found:
@@ -103,6 +117,7 @@ def select(gpu, backend, turn, turns):
         return [(name, each) for name, each in chosen if ".gluon." in each.kernel.fn.__module__]
     rest = [(name, each) for name, call in calls for power in range(15) for each in launches(call, gpu, 2**power)]
     rest += [("other", each) for each in other_launches(gpu)]
+    chosen += [("router", each) for each in router_launches(gpu)]
     covered = {family(each) for _, each in chosen}
     return chosen + list({family(each): (name, each) for name, each in rest if family(each) not in covered}.values())
 

@@ -14,8 +14,8 @@ from ....routing import Gating, Routing
 from ....weights import Experts
 from ...common.launch import launch
 from ...common.padding import padded, power_of_two
-from ...common.pdl import release_next
-from ...common.routing import RoutingArgs, route_tokens, routing_args
+from ...common.pdl import pass_on, release_next
+from ...common.routing import RoutingArgs, register_budget, route_tokens, routing_args
 from ...common.sorting.bins import Source, bins_of, job_for
 from ...common.sorting.primitives import count_bits
 from ...common.strided import address
@@ -59,8 +59,13 @@ def list_active_experts(
     ROUTER: tl.constexpr,
     TOKENS: tl.constexpr,
     PDL: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    release_next(PDL)
+    """It starts EARLY behind the router's product. Either way, all that came before is complete when it releases."""
+    if EARLY:
+        pass_on(PDL)
+    else:
+        release_next(PDL)
     K: tl.constexpr = SIZES.top_k
     ROUTES: tl.constexpr = TOKENS * padded(K)
     token, slot = tl.arange(0, TOKENS)[:, None], tl.arange(0, padded(K))[None, :]
@@ -86,9 +91,9 @@ def list_active_experts(
 
 
 def find_active(routing: Routing | Gating, experts: Experts, pdl: bool) -> ActiveExperts:
-    gate, router = None, None
+    gate, router, early = None, None, False
     if isinstance(routing, Gating):
-        gate, router = routing_args(routing), routing.router
+        gate, router, early = routing_args(routing), routing.router, pdl and routing.logits.ndim == 3
         routing = Routing(gate.ids, gate.weights)
     ids, weights = routing.expert_ids, contiguous(routing.weights)
     tokens, top_k = ids.shape
@@ -99,16 +104,9 @@ def find_active(routing: Routing | Gating, experts: Experts, pdl: bool) -> Activ
     launch(
         list_active_experts,
         1,
-        gate,
-        job.source,
-        entries,
-        bins,
-        tokens,
-        job.offset,
-        job.sizes,
-        router,
-        rows,
-        pdl,
+        *(gate, job.source, entries, bins, tokens, job.offset, job.sizes, router, rows, pdl, early),
         num_warps=rows,
+        maxnreg=register_budget(gate, rows),
+        launch_pdl=early,
     )
     return ActiveExperts(entries, bins, weights)
