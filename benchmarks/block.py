@@ -1,8 +1,8 @@
 """What a whole block costs beyond its routed experts: the router's product, and a shared expert of the same size.
 
-The block is `turnout.moe_block`, and the routed experts are `turnout.moe` on ready logits. Both are CUDA graphs with a cold
-L2. "Excess" is the block's added time, less that of reading the added weights at full bandwidth: the measure for few
-tokens. "Ratio" is the block's time over (K + 1) / K times the routed experts': the measure for many.
+The block is `turnout.moe_block`, and the routed experts are `turnout.moe` on ready logits. Both are CUDA graphs with a
+cold L2. "Excess" is the block's added time, less that of reading the added weights at full bandwidth: the measure for
+few tokens. "Ratio" is the block's time over (K + 1) / K times the routed experts': the measure for many.
 """
 
 import argparse

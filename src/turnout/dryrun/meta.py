@@ -18,8 +18,8 @@ from ..strides import last_offset
 from ..weights import as_weight, in_stored_order
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Any, Callable[[Any], None]]] = {
-    functional.moe_block: (LayerCall, checks.check_layer),
     functional.moe: (LayerCall, checks.check_layer),
+    functional.moe_block: (LayerCall, checks.check_layer),
     functional.apply_experts: (LayerCall, checks.check_layer),
     functional.grouped_experts: (LayerCall, checks.check_layer),
     functional.grouped_mm: (MatmulCall, checks.check_matmul),

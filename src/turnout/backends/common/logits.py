@@ -29,7 +29,7 @@ class RouterTile:
 
 # By the most tokens that each takes. The narrow ones have all of a share's loads in flight at once.
 TILES = {32: RouterTile(16, 16, 128, 8), 128: RouterTile(32, 32, 128, 6), 1024: RouterTile(64, 64, 64, 5)}
-_WIDE_TILE = RouterTile(64, 128, 64, 5)
+_WIDE_TILE = RouterTile(64, 128, 64, 4)  # with mma.sync, or with several terms, its sums would spill
 _MOST_SPLIT = max(TILES)  # tokens
 _MOST_SUMS, _MOST_SHARES, _LEAST_DEPTH = 2048, 16, 256  # of a token, which one warp has to add up; and of a share
 _GATE_TOKENS, _GATE_DEPTH = tl.constexpr(4), tl.constexpr(2048)
@@ -57,10 +57,12 @@ def _add_product(weights: tl.tensor, rows: tl.tensor, sums: tl.tensor) -> tl.ten
         sums = tl.dot(weights, rows, sums)
     else:
         left, right = _as_bf16_terms(weights), _as_bf16_terms(rows)
-        for i in tl.static_range(len(left)):
-            for j in tl.static_range(len(right)):
+        product = tl.zeros_like(sums)
+        for i in tl.static_range(len(left) - 1, -1, -1):
+            for j in tl.static_range(len(right) - 1, -1, -1):
                 if i + j < 3:
-                    sums = tl.dot(left[i], right[j], sums)
+                    product = tl.dot(left[i], right[j], product)
+        sums += product
     return sums
 
 
@@ -171,9 +173,10 @@ def _share_depth(experts: int, hidden: int) -> int:
 
 def _tile(x: torch.Tensor, weight: torch.Tensor, batch_invariant: bool, gpu: Gpu | None) -> RouterTile:
     """Tiles differ in their instructions, and nothing promises that two kinds of those round alike."""
-    tokens = _MOST_SPLIT if batch_invariant else x.shape[0]
-    tile = next((tile for most, tile in TILES.items() if tokens <= most), _WIDE_TILE)
-    if x.dtype != weight.dtype or x.itemsize > 2:
+    tokens, is_one_term = _MOST_SPLIT if batch_invariant else x.shape[0], x.dtype == weight.dtype and x.itemsize == 2
+    widest = _WIDE_TILE if is_one_term and (gpu is None or gpu.capability in (90, 100)) else TILES[_MOST_SPLIT]
+    tile = next((tile for most, tile in TILES.items() if tokens <= most), widest)
+    if not is_one_term:
         tile = replace(tile, depth=tile.depth // 2)
     stage_bytes = tile.depth * (tile.experts * weight.itemsize + tile.tokens * x.itemsize)
     return tile if gpu is None else replace(tile, stages=min(tile.stages, gpu.shared_bytes // stage_bytes))
