@@ -78,15 +78,15 @@ def moe_arguments(
     batch_invariant: bool = False,
     backend: str | None = None,
 ) -> dict[str, Any]:
-    """The block by its parts. The gates, if given, take rows in fp32 to logits in the place of the layer's tensors."""
+    """The block by its parts. The gates, if given, compute the logits in fp32 in the place of the layer's tensors."""
     arguments = block_arguments(layer, x, token_ids)
     weight, bias, vector = (arguments.pop(name, None) for name in ("router_weight", "router_bias", "shared_gate"))
     check_tensor("router_weight", weight, (layer.experts.total_experts, x.shape[1]), dense.DTYPES)
     step = LogitsCall(arguments.pop("router_input", x), RouterWeights(weight, bias), batch_invariant, backend)
     with _without_autocast(x.device):
-        arguments["logits"] = run_logits(step) if gate is None else gate(step.x.float())
+        arguments["logits"] = run_logits(step) if gate is None else gate(step.x)
         if shared_gate is not None:
-            scores = route(shared_gate(step.x.float()), _SIGMOID, batch_invariant=batch_invariant, backend=backend)
+            scores = route(shared_gate(step.x), _SIGMOID, batch_invariant=batch_invariant, backend=backend)
             arguments["shared_scale"] = scores.weights[:, 0]
         elif vector is not None:
             arguments["shared_scale"] = run_logits(step._replace(projection=RouterWeights(None, None, vector)))

@@ -258,10 +258,10 @@ class _LogitProjection(PinnedDtypes):
 
 
 def _if_watched(gate: torch.nn.Module | None, options: dict[str, Any]) -> Projection | None:
-    """A `forward` of the user's own may take nothing but the rows."""
+    """A `forward` of the user's own gets nothing but the rows, and those in fp32."""
     if gate is None or not is_watched(gate, _LogitProjection):
         return None
-    return gate if has_other_forward(gate, _LogitProjection) else partial(gate, **options)
+    return (lambda rows: gate(rows.float())) if has_other_forward(gate, _LogitProjection) else partial(gate, **options)
 
 
 def _shaped(y: torch.Tensor, shape: torch.Size, options: dict[str, Any], is_hooked: bool = False) -> torch.Tensor:
