@@ -13,11 +13,11 @@ from turnout import Experts, Routing, Weight, reference, testing
 from turnout.convert.prepare import pack
 from turnout.parallel import Share, shard
 
-BOTH_PATHS = [2, pytest.param(8, marks=pytest.mark.gpu)]  # the Hopper backend streams 2 tokens, and tiles 8
+BOTH_PATHS = [2, pytest.param(8, marks=pytest.mark.compiled)]  # the Hopper backend streams 2 tokens, and tiles 8
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("real", "tokens"), [pytest.param(1, 2, marks=pytest.mark.gpu), (5, 8)])
+@pytest.mark.parametrize(("real", "tokens"), [pytest.param(1, 2, marks=pytest.mark.compiled), (5, 8)])
 def test_nan_and_infinite_padding_shares_experts_with_real_rows(real, tokens, format, backend, device):
     problem = Problem(small(format, backend, device), device, backend, tokens)
     routing = routing_of([[0, 5]] * tokens, device)
@@ -43,7 +43,7 @@ def test_an_expert_of_nan_spoils_only_its_own_tokens(tokens, format, backend, de
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.uint32])
-@pytest.mark.parametrize("repeats", [1, pytest.param(3, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("repeats", [1, pytest.param(3, marks=pytest.mark.compiled)])
 def test_ids_past_a_map_or_at_the_ends_of_their_type(repeats, dtype, backend, device):
     problem = Problem(replace(small("dense", backend, device), placement="map"), device, backend, 4 * repeats)
     problem.experts.placement.map[[0, 1, -1]] = torch.tensor([0, 1, 2], device=device)
@@ -55,7 +55,7 @@ def test_ids_past_a_map_or_at_the_ends_of_their_type(repeats, dtype, backend, de
 
 
 @pytest.mark.parametrize(
-    "counts", [pytest.param([0] * 5 + [1024], marks=pytest.mark.gpu), [1] * 6, [128, 130, 65, 0, 0, 0]], ids=str
+    "counts", [pytest.param([0] * 5 + [1024], marks=pytest.mark.compiled), [1] * 6, [128, 130, 65, 0, 0, 0]], ids=str
 )
 def test_skewed_counts_with_one_route_a_token(counts, backend, device):
     ids = torch.repeat_interleave(torch.tensor(counts))[:, None]

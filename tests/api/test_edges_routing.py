@@ -33,7 +33,7 @@ def check(logits, router, backend, device, bias=None):
     return actual
 
 
-@pytest.mark.parametrize("tokens", [2, pytest.param(9, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tokens", [2, pytest.param(9, marks=pytest.mark.compiled)])
 @pytest.mark.parametrize("experts", [6, 8])
 def test_a_row_of_nan_or_infinite_logits_gets_distinct_experts_and_spoils_no_other(experts, tokens, backend, device):
     sizes = (experts, 256, 128) if device.type == "cuda" else (experts, 32, 16)

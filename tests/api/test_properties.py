@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import turnout
 from support.cases import CASES, FORMATS, FP32, Problem, has_packed_form, plain
 from support.compiler import GPUS
-from support.hardware import HAS_GPU, HAS_HOPPER, HOPPER
+from support.hardware import GLUON, GLUON_HERE, GPU, HAS_GPU
 from support.properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards, widened
 from turnout import Router, Routing, functional
 from turnout.backends import torch as torch_backend
@@ -40,7 +40,7 @@ def run_shard(shard, strategy, count, check):
 
     def check_if_new(draw):
         if draw.seed and draw not in seen and len(seen) < count:  # the first draw is all zeros, and some repeat
-            backends = (*kernel_backends(shard, HAS_HOPPER), *["torch"] * (len(seen) % 5 == 0))
+            backends = (*kernel_backends(shard, GLUON_HERE), *["torch"] * (len(seen) % 5 == 0))
             check(draw, backends)
             seen.add(draw)
             runs.update(backends)
@@ -52,18 +52,19 @@ def run_shard(shard, strategy, count, check):
 
 @pytest.mark.parametrize("shard", SIMPLEST if HAS_GPU and not LONG_RUN else SHARDS, ids=str)
 def test_kernels(shard, device):
-    strategy, count, shares = *((draws(shard), 20) if HAS_GPU else (draws(shard, 6, 1), 1)), []
+    strategy, count, shares = *((draws(shard), 20) if HAS_GPU else (draws(shard, 60 if GPU else 6, 1), 1)), []
     run_shard(shard, strategy, count, lambda draw, backends: shares.append(Trial(shard, draw, device).check(backends)))
     print(f"worst row at {max(shares):.0%} of its limit")
 
 
-@pytest.mark.gpu
+@pytest.mark.compiled
 @pytest.mark.parametrize("check", [Trial.check_step, Trial.check_product], ids=["layer", "grouped_mm"])
 @pytest.mark.parametrize("shard", SHARDS if LONG_RUN else SIMPLEST, ids=str)
 def test_gradients(shard, check, device):
     rank, shard = RANKS[SHARDS.index(shard) % len(RANKS)], widened(shard)
-    strategy = draws(shard, least_tokens=LEAST_FOR_GRADIENTS)
-    run_shard(shard, strategy, 10, lambda draw, backends: check(Trial(shard, draw, device, rank), backends))
+    strategy = draws(shard, *[] if HAS_GPU else [60], least_tokens=LEAST_FOR_GRADIENTS)
+    count = 10 if HAS_GPU else 1
+    run_shard(shard, strategy, count, lambda draw, backends: check(Trial(shard, draw, device, rank), backends))
 
 
 def test_any_combination_in_pytorch():
@@ -86,7 +87,7 @@ def test_gradients_of_any_combination_in_pytorch(check):
 def test_an_h100_would_take_each_shard_on_the_backends_meant(shard):
     def check(draw):
         trial = Trial(shard, draw, META)
-        for backend in kernel_backends(shard, True):
+        for backend in kernel_backends(shard, ["hopper"]):
             operation, args, options = trial.arguments(backend)
             call = describe(operation, *args, **options)
             assert refusal(backend, routed_layer(call, result_buffer(call), GPUS[90])) is None
@@ -118,7 +119,7 @@ def dropped_route(forward, layer):
 
 @pytest.mark.parametrize("shard", SIMPLEST, ids=str)
 @pytest.mark.parametrize("fault", [zeroed_row, swapped_gate_and_up, dropped_route])
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu), HOPPER])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.compiled), *GLUON])
 def test_a_planted_fault_is_caught(backend, fault, shard, device, monkeypatch):
     def run():
         for_all(draws(shard, 40, 1), 3, str(shard), lambda draw: Trial(shard, draw, device).check([backend]))
@@ -146,7 +147,7 @@ def test_near_ties_are_those_that_decide_a_choice():
     [
         *FORMATS,
         *(
-            pytest.param(name, marks=pytest.mark.gpu)
+            pytest.param(name, marks=pytest.mark.compiled)
             for name in ("fp8-flashinfer-high", "mxfp4-deepseek_v4", "mxfp4-fp8-gpt_oss", "fp8-by_channel-528")
         ),
     ],
@@ -155,9 +156,9 @@ def test_an_invariant_token_has_the_same_bits_alone_and_in_any_batch(name, backe
     """Batches are drawn from one pool. Some repeat a few tokens, which changes how the experts' rows are tiled."""
     case = plain(name, backend) if name in FORMATS else next(case for case in CASES if str(case) == name)
     case = replace(case, prepared=has_packed_form(case.format) and backend == "hopper")
-    interpreted = backend == "triton" and not HAS_GPU
-    pool = 5 if interpreted else 2100 if backend == "torch" else 5000
-    problem = Problem(replace(case, sizes=(3, 128, 64)) if interpreted else case, device, backend, pool)
+    is_slow = backend != "torch" and not HAS_GPU
+    pool = 5 if is_slow else 2100 if backend == "torch" else 5000
+    problem = Problem(replace(case, sizes=(3, 128, 64)) if is_slow else case, device, backend, pool)
     options = problem.options | {"batch_invariant": True, "out_dtype": FP32}
 
     def run(tokens):
@@ -177,4 +178,4 @@ def test_an_invariant_token_has_the_same_bits_alone_and_in_any_batch(name, backe
     fast = HAS_GPU and backend != "torch"
     sizes = st.one_of([st.integers(2, most) for most in ((8, 64, 600, 6000) if fast else (8,))])
     batches = st.tuples(sizes, st.sampled_from([pool, 3, 40]), st.integers(0, 2**20))
-    for_all(batches, 60 if fast else 2 if interpreted else 8, name, check)
+    for_all(batches, 60 if fast else 2 if is_slow else 8, name, check)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import turnout
+from support import hardware
 from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain
 from support.compiler import GPUS
 from support.hardware import HOPPER
@@ -18,10 +19,9 @@ from turnout.backends.gluon.operands import Codec
 from turnout.backends.triton import layer as triton_layer
 from turnout.backends.triton import tiles, training
 from turnout.convert.prepare import pack
-from turnout.device import gpu_of
 
 META, H100 = torch.device("meta"), GPUS[90]
-GPU = gpu_of(torch.device("cuda", 0)) if torch.cuda.is_available() else H100
+GPU = hardware.GPU or H100
 HIGH = {"precision": "high"}
 
 
@@ -69,7 +69,7 @@ DEPTHS = {
 }
 
 
-@pytest.mark.gpu
+@pytest.mark.compiled
 @pytest.mark.parametrize("case", TRITON_CASES, ids=str)
 def test_triton_forward(case, device):
     for counts in TRITON_COUNTS:
@@ -180,7 +180,7 @@ def sorted_plan(device):
     return ids, turnout.plan(ids, 3, backend="torch")
 
 
-@pytest.mark.gpu
+@pytest.mark.compiled
 @pytest.mark.parametrize(("format", "dtype", "outputs", "inputs"), transposed_shapes(), ids=str)
 def test_input_gradient(format, dtype, outputs, inputs, device):
     (ids, plan), rows = sorted_plan(device), 0.02 * testing.random_rows(703, outputs, dtype=dtype, device=device)
@@ -192,7 +192,7 @@ def test_input_gradient(format, dtype, outputs, inputs, device):
         testing.assert_rows_close(out, expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.compiled
 @pytest.mark.parametrize(("dtype", "height", "width"), [*outer_shapes(), (torch.bfloat16, 768, 1536)], ids=str)
 def test_weight_gradient(dtype, height, width, device):
     (ids, plan), out = sorted_plan(device), torch.empty(3, height, width, device=device)

@@ -90,7 +90,7 @@ def test_over_a_million_routes_many_times(device, unpoisoned):
         (70, 12, Router(3)),
         (3, 40, Router(33)),
         (65, 40, Router(33)),
-        pytest.param(5000, 256, DEEPSEEK, marks=pytest.mark.gpu),
+        pytest.param(5000, 256, DEEPSEEK, marks=pytest.mark.compiled),
     ],
 )
 def test_routing_and_sorting_together_give_the_bits_of_each_alone(device, tokens, experts, router):

@@ -7,6 +7,7 @@ import torch
 import turnout
 from turnout import Activation, Placement, Router, Routing, reference, testing
 from turnout.convert.prepare import pack
+from turnout.device import gpu_of
 from turnout.formats import PACKED, STORED, packed_name
 
 FP16, FP32 = torch.float16, torch.float32
@@ -128,6 +129,8 @@ def token_counts(case, backend, device):
     """The interpreter takes many milliseconds for each step of a tile, so it gets few."""
     if device.type == "cuda" and backend != "torch":
         return 1, 2, 3, 5, 8, 17, 45, 130, 333, 900
+    if gpu_of(device) is not None and backend != "torch":  # the emulator
+        return (2, 21, 130) if max(case.sizes) <= 512 else (2, 21)
     return (1, 21) if backend == "torch" or max(case.sizes) <= 256 else (2,)
 
 

@@ -368,5 +368,5 @@ def _zero_from(leaves):
     return sum(leaf.double().sum() * 0 for leaf in leaves.values())
 
 
-def kernel_backends(shard, has_hopper):
-    return ("triton", "hopper") if has_hopper and "hopper" not in shard.case.declined_by else ("triton",)
+def kernel_backends(shard, gluon):
+    return "triton", *(name for name in gluon if name not in shard.case.declined_by)
