@@ -48,13 +48,13 @@ def disguise_hopper(capability):
 
 
 def pytest_generate_tests(metafunc):
-    from support.hardware import GLUON
+    from support.hardware import GLUON_BACKENDS
 
     given = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
     given = {name for names in given for name in (names.replace(",", " ").split() if isinstance(names, str) else names)}
     for name, others in ("backend", ["torch", "triton"]), ("kernel_backend", ["triton"]):
         if name in metafunc.fixturenames and name not in given:
-            metafunc.parametrize(name, [*others, *GLUON])
+            metafunc.parametrize(name, [*others, *GLUON_BACKENDS])
 
 
 def pytest_collection_modifyitems(config, items):

@@ -139,8 +139,8 @@ def apply_experts(
         status: an int32 tensor of one element turns on strict mode. An id that names no expert, here or elsewhere,
             sets it to 1 and makes that token NaN. It is never cleared, and the host does not wait for it.
         max_scratch_bytes: work in chunks of tokens, 16 at the least, that need no more temporary memory than this.
-        backend: "hopper", "triton" or "torch". By default the first of these that can run the call, except that
-            a GPU never falls back to "torch".
+        backend: "hopper", "ampere", "triton" or "torch". By default the GPU's own Gluon backend if that can run the
+            call, and else "triton". A GPU never falls back to "torch".
     """
     options = out, out_dtype, precision, batch_invariant, status, max_scratch_bytes, backend
     return run_layer(LayerCall(x, x_scale, routing, experts, shared_scale, *options))

@@ -73,8 +73,9 @@ def layer():
         ({"status": zeros(1)}, "status: expected dtype torch.int32, got torch.float32"),
         ({"max_scratch_bytes": 1e9}, "max_scratch_bytes: expected an int, got 1000000000.0"),
         ({"max_scratch_bytes": 10}, "which 4 tokens need, got 10"),
-        ({"backend": "cuda"}, "backend: expected one of None, 'hopper', 'triton', 'torch', got 'cuda'"),
+        ({"backend": "cuda"}, "backend: expected one of None, 'hopper', 'ampere', 'triton', 'torch', got 'cuda'"),
         ({"backend": "hopper"}, "got 'hopper', which cannot (hopper: it needs an SM90 GPU"),
+        ({"backend": "ampere"}, "got 'ampere', which cannot (ampere: it needs an SM80, SM86, SM89 or SM120 GPU"),
     ],
 )
 def test_moe(layer, changes, message):

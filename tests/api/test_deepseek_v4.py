@@ -8,6 +8,7 @@ import turnout
 from support.cases import DEEPSEEK_V4, FP32, Case, Problem, plain
 from turnout import Activation, Experts, Routing, Weight, testing
 from turnout.convert.prepare import pack
+from turnout.dispatch.selection import GLUON
 
 LIMIT = 10
 OPTIONS = {"layout": "pair", "activation": Activation(limit=LIMIT), "rounding": "deepseek_v4"}
@@ -82,7 +83,7 @@ def test_experts_are_added_in_ascending_id(tokens, backend, device):
 
     pair, down = tuple(map(all_alike, problem.original.gate_up)), all_alike(problem.original.down)
     experts = Experts(pair, down, activation=OPTIONS["activation"], rounding="deepseek_v4")
-    problem.experts = pack(experts) if backend == "hopper" else experts
+    problem.experts = pack(experts) if backend in GLUON else experts
 
     def apply(ids, weights):
         ids, weights = torch.tensor([ids] * tokens, dtype=torch.int32), torch.tensor([weights] * tokens)

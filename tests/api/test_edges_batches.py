@@ -11,6 +11,7 @@ from support.gradients import Training, assert_gradients_close, gradients
 from support.layouts import laid_out, with_tensors
 from turnout import Experts, Routing, Weight, reference, testing
 from turnout.convert.prepare import pack
+from turnout.dispatch.selection import GLUON
 from turnout.parallel import Share, shard
 
 BOTH_PATHS = [2, pytest.param(8, marks=pytest.mark.compiled)]  # the Hopper backend streams 2 tokens, and tiles 8
@@ -109,14 +110,14 @@ def test_fp8_blocks_of_zeros_before_and_after_the_activation(tokens, precision, 
 def test_shards_that_cut_through_fp8_blocks_add_up(backend, device):
     """With whole blocks if the backend is Hopper, which takes no others."""
     problem = Problem(Case("fp8", "fp8_block", sizes=(2, 128, 384), options={"precision": "high"}), device, backend, 5)
-    parts = [shard(problem.experts, Share(rank, 2, split="intermediate", even=backend != "hopper")) for rank in (0, 1)]
+    parts = [shard(problem.experts, Share(rank, 2, split="intermediate", even=backend not in GLUON)) for rank in (0, 1)]
     problem.check(sum(turnout.moe(*problem.args[:3], part, **problem.options).float() for part in parts))
 
 
 @pytest.mark.parametrize("intermediate", [128, 192, 384, 640])
 def test_mxfp4_scales_of_any_width_end_at_nan_bytes(intermediate, backend, device):
     """The last expert is chosen, and only bytes of 255 follow its scales. A prepared width is a multiple of 64."""
-    case = replace(plain("mxfp4", backend), sizes=(6, 192 if backend == "hopper" else 160, intermediate))
+    case = replace(plain("mxfp4", backend), sizes=(6, 192 if backend in GLUON else 160, intermediate))
     problem = Problem(case, device, backend)
 
     def fenced(scale):
@@ -148,7 +149,7 @@ def test_rows_that_start_one_element_into_their_storage(tokens, backend, device)
 
 
 @pytest.mark.parametrize("flaw", ["1025", "offset", "one expert for all"])
-def test_weights_that_hopper_cannot_read_are_declined_and_run_elsewhere(flaw, backend, device):
+def test_weights_that_gluon_cannot_read_are_declined_and_run_elsewhere(flaw, backend, device):
     problem = Problem(Case(flaw, sizes=(2, 1025 if flaw == "1025" else 64, 32)), device, backend, tokens=3)
     gate_up, down = problem.experts.gate_up.data, problem.experts.down.data
     if flaw == "offset":
@@ -156,8 +157,8 @@ def test_weights_that_hopper_cannot_read_are_declined_and_run_elsewhere(flaw, ba
     elif flaw == "one expert for all":
         down = down[:1].expand_as(down)
     problem.original = problem.experts = Experts(gate_up, Weight(down))
-    if backend == "hopper":
-        with pytest.raises(ValueError, match="hopper: it needs"):
+    if backend in GLUON:
+        with pytest.raises(ValueError, match=f"{backend}: it needs"):
             problem.run()
         problem.backend = None
     problem.check(problem.run())

@@ -5,6 +5,7 @@ import turnout
 from support.cases import FORMATS, FP16, FP32, input_major
 from turnout import Placement, reference, testing
 from turnout.convert.prepare import pack
+from turnout.dispatch.selection import GLUON
 
 EXPERTS, OUTPUTS, INPUTS, TOP_K = 5, 192, 320, 3
 
@@ -12,7 +13,7 @@ EXPERTS, OUTPUTS, INPUTS, TOP_K = 5, 192, 320, 3
 def weights(format, backend, device, **options):
     """The weight as the oracle reads it, and as the backend is given it."""
     weight = testing.random_weight(EXPERTS, OUTPUTS, INPUTS, format=format, device=device, **options)
-    return weight, pack(weight) if backend == "hopper" else weight
+    return weight, pack(weight) if backend in GLUON else weight
 
 
 def random_ids(tokens, device, low=0, high=EXPERTS):

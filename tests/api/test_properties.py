@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import turnout
 from support.cases import CASES, FORMATS, FP32, Problem, has_packed_form, plain
 from support.compiler import GPUS
-from support.hardware import GLUON, GLUON_HERE, GPU, HAS_GPU
+from support.hardware import GLUON_BACKENDS, GLUON_HERE, GPU, HAS_GPU
 from support.properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards, widened
 from turnout import Router, Routing, functional
 from turnout.backends import torch as torch_backend
@@ -22,7 +22,7 @@ from turnout.convert.prepare import pack, unprepare
 from turnout.dispatch import execute
 from turnout.dispatch.calls import result_buffer
 from turnout.dispatch.execute import routed_layer
-from turnout.dispatch.selection import refusal
+from turnout.dispatch.selection import GLUON, refusal
 from turnout.dryrun.meta import describe
 from turnout.formats import PACKED
 
@@ -119,7 +119,7 @@ def dropped_route(forward, layer):
 
 @pytest.mark.parametrize("shard", SIMPLEST, ids=str)
 @pytest.mark.parametrize("fault", [zeroed_row, swapped_gate_and_up, dropped_route])
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.compiled), *GLUON])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.compiled), *GLUON_BACKENDS])
 def test_a_planted_fault_is_caught(backend, fault, shard, device, monkeypatch):
     def run():
         for_all(draws(shard, 40, 1), 3, str(shard), lambda draw: Trial(shard, draw, device).check([backend]))
@@ -155,7 +155,7 @@ def test_near_ties_are_those_that_decide_a_choice():
 def test_an_invariant_token_has_the_same_bits_alone_and_in_any_batch(name, backend, device):
     """Batches are drawn from one pool. Some repeat a few tokens, which changes how the experts' rows are tiled."""
     case = plain(name, backend) if name in FORMATS else next(case for case in CASES if str(case) == name)
-    case = replace(case, prepared=has_packed_form(case.format) and backend == "hopper")
+    case = replace(case, prepared=has_packed_form(case.format) and backend in GLUON)
     is_slow = backend != "torch" and not HAS_GPU
     pool = 5 if is_slow else 2100 if backend == "torch" else 5000
     problem = Problem(replace(case, sizes=(3, 128, 64)) if is_slow else case, device, backend, pool)

@@ -9,13 +9,14 @@ from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form
 from support.gradients import Training, assert_gradients_close, gradients
 from turnout import Activation, reference, testing
 from turnout.convert.prepare import pack
+from turnout.dispatch.selection import GLUON
 
 HIGH = {"precision": "high"}
 
 
 def huge(format, backend, **options):
     """Gate and up fit fp16, and their product does not."""
-    prepared = has_packed_form(format) and backend == "hopper"
+    prepared = has_packed_form(format) and backend in GLUON
     return Case(format, format, FP16, (3, 512, 512), gain=300, options=options, prepared=prepared)
 
 

@@ -10,7 +10,7 @@ import turnout
 from support import hardware
 from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain
 from support.compiler import GPUS
-from support.hardware import HOPPER
+from support.hardware import GLUON_BACKENDS
 from turnout import Routing, reference, testing
 from turnout.backends import Layer, Term
 from turnout.backends import triton as triton_backend
@@ -95,7 +95,7 @@ def test_those_are_all_the_triton_forward_tiles(gpu, monkeypatch):
     assert chosen == {(kind, tile) for kind, depth in depths for tile in tiles._candidates(kind, depth, gpu)}
 
 
-HOPPER_CASES = [
+GLUON_CASES = [
     *(replace(plain(format, "hopper"), gain=0.02) for format in FORMATS if format != "fp8_block"),
     replace(plain("int4", "hopper"), name="int4-32", experts={"block": (1, 32)}, gain=0.02),
     replace(plain("mxfp4", "hopper"), name="mxfp4-fp8", sizes=(0, 512, 512), options={"precision": "fp8"}, gain=0.02),
@@ -106,22 +106,22 @@ HOPPER_CASES = [
     *(replace(plain(format, "hopper"), name=f"{format}-high", options=HIGH, gain=0.02) for format in FORMATS[:3]),
 ]
 EACH_WIDTH = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 2700]
-HOPPER_COUNTS = [EACH_WIDTH, EACH_WIDTH + [0] * 144]  # empty experts bring the average down to the narrow tiles
+GLUON_COUNTS = [EACH_WIDTH, EACH_WIDTH + [0] * 224]  # empty experts bring the average down to the narrow tiles
 STREAMED_SIZES = [(256, 128), (4352, 4352)]
 
 
-@pytest.mark.parametrize("backend", [HOPPER])
-@pytest.mark.parametrize("counts", HOPPER_COUNTS, ids=["wide", "narrow"])
-@pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
-def test_hopper_tiled(case, counts, backend, device):
+@pytest.mark.parametrize("backend", GLUON_BACKENDS)
+@pytest.mark.parametrize("counts", GLUON_COUNTS, ids=["wide", "narrow"])
+@pytest.mark.parametrize("case", GLUON_CASES, ids=str)
+def test_gluon_tiled(case, counts, backend, device):
     problem, routing = problem_with(case, counts, device, backend)
     problem.check_applied(problem.apply(routing), routing)
 
 
-@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize("backend", GLUON_BACKENDS)
 @pytest.mark.parametrize("sizes", STREAMED_SIZES, ids=str)
 @pytest.mark.parametrize("format", FORMATS)
-def test_hopper_streamed(format, sizes, backend, device):
+def test_gluon_streamed(format, sizes, backend, device):
     """A program has fewer warps once there are more than two programs for each multiprocessor."""
     problem = Problem(replace(plain(format, backend), sizes=(6, *sizes), gain=0.02), device, backend)
     for tokens in (1, 2, 3, 4)[: 2 if has_packed_form(format) else 4]:
@@ -130,10 +130,36 @@ def test_hopper_streamed(format, sizes, backend, device):
         problem.check(problem.run())
 
 
+def test_those_are_all_the_ampere_tilings():
+    from turnout.backends.gluon import ampere
+    from turnout.backends.gluon.ampere.tilings import tiling
+
+    chosen = set()
+    for case, counts in product(GLUON_CASES, GLUON_COUNTS):
+        with record() as launches:
+            ampere.forward(layer_of(*problem_with(case, counts, META, "ampere"), GPUS[86]))
+        chosen |= {each.args[-2] for each in launches if "tiled" in each.name}
+    codecs = Codec(8), Codec(16, takes_fp8=True), Codec(2, lines=2), Codec(2, lines=2, split_scales=True)
+    assert chosen == {tiling(narrow, codec) for narrow in (False, True) for codec in codecs}
+    assert {width for each in chosen for width in each.block_ms} <= set(EACH_WIDTH)
+
+
+@pytest.mark.parametrize("backend", GLUON_BACKENDS)
+@pytest.mark.parametrize("counts", [[3, 9, 20, 5], [40, 100, 9, 70]], ids=["narrow", "wide"])
+def test_fp8_scales_of_any_size_and_sign(counts, backend, device):
+    """Ampere keeps its sums in units of the last scale, so it divides by each."""
+    weight = testing.random_weight(4, 128, 512, format="fp8_block", device=device)
+    factors = torch.tensor([[0, 1, 0, -1], [1, 1e-33, 1, 1e-33], [1e-30, 1e9, -1e8, 0], [0, 0, 0, 0]], device=device)
+    weight = replace(weight, scale=weight.scale * factors[:, None])
+    x, ends = testing.random_rows(sum(counts), 512, device=device), torch.tensor(counts, device=device).cumsum(0).int()
+    actual = turnout.grouped_mm(x, weight, ends=ends, precision="high", backend=backend)
+    testing.assert_rows_close(actual, reference.grouped_mm(x, weight, ends=ends), limit=0.005)
+
+
 def test_those_are_all_the_hopper_tilings():
     hopper = pytest.importorskip("turnout.backends.gluon.hopper", exc_type=ImportError)
     chosen, offered = set(), set()
-    for case, counts in product(HOPPER_CASES, HOPPER_COUNTS):
+    for case, counts in product(GLUON_CASES, GLUON_COUNTS):
         problem, routing = problem_with(case, counts, META, "hopper")
         with record() as launches:
             hopper.forward(layer_of(problem, routing, H100))

@@ -101,16 +101,16 @@ def assert_replays(function, args, started, run=replay.replay):
     return result, scratch[-1][1] - scratch[0][0] if scratch else 0
 
 
-@pytest.mark.parametrize("name", ["triton", "hopper"])
+@pytest.mark.parametrize("name", ["triton", "hopper", "ampere"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_few_scripts_serve_every_token_count(case, name, unpoisoned):
-    problem = Problem(case, CPU, None if case.declines(name) else name)
-    with pretend_gpu() as (_, started):
+    problem, gpu = Problem(case, CPU, None if case.declines(name) else name), GPUS[89 if name == "ampere" else 90]
+    with pretend_gpu(gpu) as (_, started):
         for tokens in COUNTS[:: 1 if case.sizes[1] <= 256 else 3]:
             args, options = empty_batch(problem, tokens)
             call = describe(turnout.moe, *args, **options)
-            _, scratch = assert_replays(execute.layer, (call, GPUS[90]), started, run_publicly(args, options))
-            assert scratch <= execute.scratch_bytes(call, routed_layer(call, result_buffer(call), GPUS[90]))
+            _, scratch = assert_replays(execute.layer, (call, gpu), started, run_publicly(args, options))
+            assert scratch <= execute.scratch_bytes(call, routed_layer(call, result_buffer(call), gpu))
 
 
 def run_publicly(args, options):

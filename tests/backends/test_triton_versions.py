@@ -24,7 +24,7 @@ def fresh_hopper(monkeypatch, device):
         pytest.skip("needs SM90, or no GPU")
 
     def forget():
-        for cached in (selection.backend, selection._hopper_import_error):
+        for cached in (selection.backend, selection._import_error):
             cached.cache_clear()
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(HOPPER)}
 
@@ -58,4 +58,4 @@ def test_the_triton_backend_runs_and_warns_once(fresh_hopper, monkeypatch, devic
 
 
 def test_the_installed_triton_is_usable():
-    assert selection.has_hopper(GPUS[90])
+    assert [selection.best_present(GPUS[each]) for each in (86, 90, 100)] == ["ampere", "hopper", "triton"]

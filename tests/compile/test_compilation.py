@@ -13,6 +13,7 @@ from support.cases import FORMATS
 from support.compiler import GPUS, control_flow, loops_around
 
 HOPPER_SHARDS = 4
+AMPERE_TURNS = 17  # each GPU gets a few cases, of different formats
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="it is no different with a GPU")]
 
@@ -42,6 +43,11 @@ def test_gradient_kernels(capability):
 @pytest.mark.parametrize("shard", range(HOPPER_SHARDS))
 def test_hopper_kernels(shard):
     assert "hopper" in run("compile_survey", 90, "hopper", shard, HOPPER_SHARDS)
+
+
+@pytest.mark.parametrize(("capability", "turn"), [(80, 1), (86, 2), (89, 3), (120, 4)])
+def test_ampere_kernels(capability, turn):
+    assert "ampere_tiled_gemm" in run("compile_survey", capability, "ampere", turn, AMPERE_TURNS)
 
 
 def test_each_check_can_fail():

@@ -19,7 +19,7 @@ SAMPLE = {
     90: ["bf16", "fp8", "mxfp4-prepared"],
 }
 OTHERS = {
-    90: ["backends/test_emulator.py", "training/test_gradients.py::test_hopper_kernels[bf16-0-hopper]"],
+    90: ["backends/test_emulator.py", "training/test_gradients.py::test_gluon_kernels[bf16-0-hopper]"],
 }
 PARENT = """
 import subprocess, sys

@@ -9,10 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import turnout
 from support.gradients import adapted
+from support.hardware import GPU
 from support.stored import FP8, INDEX, mxfp4_codes, to_fp8
 from support.tiny_models import LAYER, build, save_converted
 from turnout import Placement, Router, reference, testing
 from turnout.convert.prepare import pack
+from turnout.dispatch.selection import candidates
 from turnout.parallel import Share, shard
 from turnout.weights import projections
 
@@ -102,7 +104,7 @@ def test_eight_ranks_in_turn_on_the_best_backend(format, split, device):
     whole = testing.random_experts(16, 256, 1152, format=format, device=device)
     parts = [turnout.prepare(part) for part in shares(whole, 8, split=split)]
     arguments = problem(whole, 130)
-    best = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    best = candidates(GPU)[0]
     assert {turnout.explain(*arguments, part).backend for part in parts} == {best}
     total = sum(turnout.moe(*arguments, part).float() for part in parts)
     testing.assert_rows_close(total, reference.moe(*arguments, whole), limit=testing.error_limit(whole))

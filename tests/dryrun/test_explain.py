@@ -48,12 +48,25 @@ def test_it_says_why_hopper_declined():
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.declines("hopper")], ids=str)
-def test_hopper_is_the_default_on_hopper(case):
+def test_gluon_is_the_default(case):
     report = explain_on(90, case)
     assert (report.backend, report.declined) == ("hopper", {})
+    assert explain_on(86, case).backend == "ampere"
 
 
-@pytest.mark.parametrize(("capability", "expected"), [(90, "hopper"), (86, "triton")])
+@pytest.mark.parametrize("capability", [89, 120])
+def test_many_tokens_go_to_the_fp8_tensor_cores_unless_ampere_is_asked_for(capability):
+    def explain(tokens, **options):
+        problem = Problem(plain("fp8_block", None), CPU, tokens=tokens)
+        return explain_for(describe(turnout.moe, *problem.args, **options), GPUS[capability])
+
+    assert explain(500).backend == "triton" and "FP8 tensor cores" in explain(500).declined["ampere"]
+    assert explain(20).backend == explain(500, backend="ampere").backend == "ampere"
+    assert explain(500, precision="high").backend == "ampere"
+    assert explain(20, batch_invariant=True).backend == "triton"
+
+
+@pytest.mark.parametrize(("capability", "expected"), [(90, "hopper"), (86, "ampere"), (100, "triton")])
 def test_lora(capability, expected):
     problem = Problem(Case("shared", shared={"size": 64}), CPU)
     args = *problem.args[:3], adapted(problem.experts, 4)

@@ -13,6 +13,7 @@ from turnout.backends import triton as triton_backend
 from turnout.convert.prepare import pack, unprepare
 from turnout.convert.quantization import quantize_into
 from turnout.convert.sharding import Share, join, shard
+from turnout.dispatch.selection import GLUON
 from turnout.nn import ExpertsModule
 from turnout.weights import gate_and_up, projections
 
@@ -149,7 +150,7 @@ def test_each_backend_matches_the_oracle_or_declines(format, block, packed, dtyp
     """Few tokens, as the cases of `test_layer.py` have the other tiles."""
     case = replace(small_case(format, block, packed, dtype), options={}, sizes=(3, 192, 128))
     problem = Problem(case, device, backend, tokens=2)
-    if case.declines(backend) or (backend, format, block) == ("hopper", "fp8_block", (1, 32)):
+    if case.declines(backend) or (backend in GLUON and (format, block) == ("fp8_block", (1, 32))):
         with pytest.raises(ValueError, match=f"backend: .* '{backend}', which cannot"):
             problem.run()
     else:
@@ -163,7 +164,7 @@ def test_int4_scales_of_either_dtype_and_of_any_size(x, dtype, size, packed, bac
     weight = testing.random_weight(2, 64, 256, format="int4", dtype=dtype, device=device)
     weight = replace(weight, scale=weight.scale * size)
     rows, ids = testing.random_rows(3, 256, dtype=x, device=device), torch.tensor([[0], [1], [0]], device=device)
-    given = pack(weight) if packed or backend == "hopper" else weight
+    given = pack(weight) if packed or backend in GLUON else weight
     actual = turnout.grouped_mm(rows, given, ids, out_dtype=FP32, backend=backend)
     testing.assert_rows_close(actual, reference.grouped_mm(rows, weight, ids))
 
@@ -175,7 +176,7 @@ def test_every_nvfp4_scale_and_code_is_read_exactly(backend, device):
     rows, ids = torch.eye(64, dtype=torch.bfloat16, device=device), torch.zeros(64, 1, dtype=torch.int32, device=device)
     expected = turnout.dequantize(weight, dtype=FP32)[0].T
     expected[:, [31, 63]] = torch.nan  # these have the two scales that are NaN
-    for given in (pack(weight), weight)[: 2 - (backend == "hopper")]:
+    for given in (pack(weight), weight)[: 2 - (backend in GLUON)]:
         actual = turnout.grouped_mm(rows, given, ids, out_dtype=FP32, backend=backend)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -8,6 +8,7 @@ import turnout
 from turnout import Activation, Placement, Router, Routing, reference, testing
 from turnout.convert.prepare import pack
 from turnout.device import gpu_of
+from turnout.dispatch.selection import GLUON
 from turnout.formats import PACKED, STORED, packed_name
 
 FP16, FP32 = torch.float16, torch.float32
@@ -36,15 +37,13 @@ class Case:
     input_major: bool = False
     zero_points: bool = True  # of INT4
     prepared: bool = False
-    declined_by: tuple[str, ...] = ()  # besides Hopper for 4-bit weights that are not prepared
+    declined_by: tuple[str, ...] = ()  # besides the Gluon backends, for 4-bit weights that are not prepared
 
     def __str__(self):
         return self.name + "-prepared" * self.prepared
 
     def declines(self, backend):
-        return (
-            backend == "hopper" and has_packed_form(self.format) and not self.prepared
-        ) or backend in self.declined_by
+        return (backend in GLUON and has_packed_form(self.format) and not self.prepared) or backend in self.declined_by
 
 
 # fmt: off
@@ -63,8 +62,8 @@ CASES = [
     Case("bf16-clamp_after-invariant-208", sizes=(4, 208, 80), options={"batch_invariant": True},
          experts={"activation": Activation(limit=1.0, clamp="after")}, inputs=("expert_ids",)),
     Case("bf16-odd-input_major-fp8_x", sizes=(3, 200, 72), input_major=True, inputs=("x_scale",),
-         experts={"bias": True, "weight_on": "input"}, declined_by=("hopper",)),
-    Case("fp32", dtype=FP32, sizes=(4, 72, 40), declined_by=("hopper",)),
+         experts={"bias": True, "weight_on": "input"}, declined_by=GLUON),
+    Case("fp32", dtype=FP32, sizes=(4, 72, 40), declined_by=GLUON),
 
     Case("fp8", "fp8_block", sizes=FP8_SIZES),
     Case("fp8-flashinfer", "fp8_block", sizes=(6, 384, 256), router=DEEPSEEK_V3, placement="range",
@@ -81,7 +80,7 @@ CASES = [
          experts={"layout": "up", "activation": "relu2", "weight_on": "input"}),
     Case("fp8-pair-528", "fp8_block", sizes=(3, 528, 400), experts={"layout": "pair"}),
     Case("fp8-by_channel-528", "fp8_block", sizes=(4, 528, 720), experts={"block": (1, None), "bias": True}),
-    Case("fp8-small_blocks", "fp8_block", sizes=(3, 160, 96), experts={"block": (32, 64)}, declined_by=("hopper",)),
+    Case("fp8-small_blocks", "fp8_block", sizes=(3, 160, 96), experts={"block": (32, 64)}, declined_by=GLUON),
 
     Case("mxfp4", "mxfp4"),
     Case("mxfp4-gpt_oss-2880", "mxfp4", sizes=(3, 2880, 192), gain=4,
@@ -137,7 +136,7 @@ def token_counts(case, backend, device):
 def plain(format, backend):
     """The simplest case of a format that `backend` runs. Tests that start from it share their compiled kernels."""
     sizes = FP8_SIZES if format == "fp8_block" else Case.sizes
-    return Case(format, format, sizes=sizes, prepared=has_packed_form(format) and backend == "hopper")
+    return Case(format, format, sizes=sizes, prepared=has_packed_form(format) and backend in GLUON)
 
 
 def small(format, backend, device):

@@ -25,7 +25,7 @@ from turnout.compat.vllm.kernels import align
 from turnout.convert.prepare import pack
 from turnout.dispatch.calls import result_buffer
 from turnout.dispatch.execute import routed_layer
-from turnout.dispatch.selection import refusal
+from turnout.dispatch.selection import GLUON, refusal
 from turnout.dryrun.meta import describe
 from turnout.dryrun.variants import distinct_launches, launches
 
@@ -63,7 +63,7 @@ def matmul_calls(backend):
     for format, (rows, dtype, options) in zip(FORMATS, cycle(ways)):
         weight = testing.random_weight(128, 1536, 2048, format=format, dtype=dtype, device=META)
         x = testing.random_rows(rows, 2048, dtype=dtype, device=META)
-        weight = pack(weight) if backend == "hopper" else weight
+        weight = pack(weight) if backend in GLUON else weight
         yield f"grouped_mm-{format}", describe(turnout.grouped_mm, x, weight, backend=backend, **options)
 
 
@@ -113,7 +113,7 @@ def select(gpu, backend, turn, turns):
     chosen = [
         (name, each) for name, call in calls[turn::turns] for each in distinct_launches(call, gpu, MAX_TOKENS).values()
     ]
-    if backend == "hopper":
+    if backend in GLUON:
         return [(name, each) for name, each in chosen if ".gluon." in each.kernel.fn.__module__]
     rest = [(name, each) for name, call in calls for power in range(15) for each in launches(call, gpu, 2**power)]
     rest += [("other", each) for each in other_launches(gpu)]

@@ -17,7 +17,6 @@ def _gluon(name):
     return pytest.param(name, marks=[pytest.mark.compiled, pytest.mark.skipif(bool(absence), reason=absence or "")])
 
 
-_NAMES = [name for name in selection._PACKAGES if name not in ("torch", "triton")]
-GLUON = [_gluon(name) for name in _NAMES]
-GLUON_HERE = tuple(name for name in _NAMES if selection._absence(name, GPU) is None)
-HOPPER = _gluon("hopper")
+GLUON_BACKENDS = [_gluon(name) for name in selection.GLUON]
+GLUON_HERE = tuple(name for name in selection.GLUON if selection._absence(name, GPU) is None)
+HOPPER, AMPERE = GLUON_BACKENDS

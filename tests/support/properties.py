@@ -12,6 +12,7 @@ from support.gradients import adapted, assert_gradients_close, gradients, parame
 from support.layouts import laid_out, with_tensors
 from turnout import Activation, Placement, Router, Routing, reference, testing
 from turnout.convert.prepare import pack
+from turnout.dispatch.selection import GLUON
 from turnout.weights import projections
 
 BF16, INT32, INT64, UINT32 = torch.bfloat16, torch.int32, torch.int64, torch.uint32
@@ -35,7 +36,7 @@ class Shard:
 
 
 def portable(name, *args, **options):
-    return Case(name, *args, declined_by=("hopper",), **options)
+    return Case(name, *args, declined_by=GLUON, **options)
 
 
 # FP8 with precision="fast" is held to its limit only from 512 values a row on.
@@ -209,7 +210,7 @@ class Trial:
     def arguments(self, backend):
         """The operation, its arguments and its options."""
         case, draw = self.case, self.draw
-        experts = pack(self.experts) if backend == "hopper" else self.experts
+        experts = pack(self.experts) if backend in GLUON else self.experts
         dtype = case.options.get("out_dtype", case.dtype)
         out = laid_out(self.x.new_full(self.x.shape, torch.nan, dtype=dtype), self.shard.rows, draw.gap)
         operation = turnout.moe if len(self.routing) == 2 else turnout.apply_experts
@@ -262,7 +263,7 @@ class Trial:
         for backend in backends:
             if self.draw.gap == 2:
                 routes = {"routes": turnout.plan(ids, weight.shape[0], backend=backend)}
-            taken = pack(weight) if backend == "hopper" else weight
+            taken = pack(weight) if backend in GLUON else weight
             actual = turnout.grouped_mm(self.x, taken, **routes, **options, precision=precision, backend=backend)
             testing.assert_rows_close(actual.detach(), expected.detach(), limit=self._limit())
             assert_gradients_close(find(actual), wanted)

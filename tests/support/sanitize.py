@@ -22,10 +22,12 @@ import triton
 import turnout
 from support.cases import CASES, FORMATS, Problem
 from support.gradients import KERNEL_CASES, Training
+from support.hardware import GPU
 from turnout import testing
 from turnout.compat import triton_kernels, vllm
 from turnout.convert.prepare import pack
 from turnout.convert.quantization import quantize_into
+from turnout.dispatch.selection import GLUON, candidates
 
 DEVICE = torch.device("cuda", 0)
 TOKENS = 1, 3, 45, 900  # both Hopper paths, narrow and wide tiles, and both sorts
@@ -51,7 +53,7 @@ def product(format, backend):
     weight = testing.random_weight(5, 192, 320, format=format, device=DEVICE)
     for tokens in (1, 700):
         x, ids = testing.random_rows(tokens, 321, device=DEVICE)[:, 1:], torch.randint(-1, 6, (tokens, 3)).to(DEVICE)
-        turnout.grouped_mm(x, pack(weight) if backend == "hopper" else weight, ids, backend=backend)
+        turnout.grouped_mm(x, pack(weight) if backend in GLUON else weight, ids, backend=backend)
 
 
 def odd_scales():
@@ -75,7 +77,7 @@ def drop_ins():
 
 
 def workloads():
-    backends = ("hopper", "triton") if torch.cuda.get_device_capability() == (9, 0) else ("triton",)
+    backends = candidates(GPU)
     named, found = (
         {str(case): case for case in CASES},
         {"drop-ins": drop_ins, "odd scales": odd_scales, "update": update},
@@ -83,7 +85,7 @@ def workloads():
     for backend in backends:
         found |= {f"{backend} {case}": partial(layer, case, backend) for case in CASES if not case.declines(backend)}
         found |= {f"{backend} product {format}": partial(product, format, backend) for format in FORMATS}
-    steps = KERNEL_CASES + [("mxfp4-prepared", 16), ("int4-prepared", 16)] * ("hopper" in backends)
+    steps = KERNEL_CASES + [("mxfp4-prepared", 16), ("int4-prepared", 16)] * (backends[0] in GLUON)
     return found | {f"step {name}": partial(step, named[name], rank) for name, rank in steps}
 
 

@@ -11,12 +11,12 @@ from torch.utils.checkpoint import checkpoint
 import turnout
 from support.cases import CASES, FP16, FP32, Case, Problem, plain
 from support.gradients import KERNEL_CASES, Training, assert_gradients_close, gradients, parameters, with_lora
-from support.hardware import HOPPER
+from support.hardware import GLUON_BACKENDS
 from turnout import Experts, Lora, Router, Routing, Weight, reference, testing
 from turnout.convert.prepare import unprepare
 
 BY_NAME = {str(case): case for case in CASES}
-HOPPER_CASES = [
+GLUON_CASES = [
     ("bf16", 0),
     ("bf16-ungated-1856", 0),
     ("bf16-gpt_oss-2880", 0),
@@ -73,9 +73,9 @@ def test_triton_kernels(name, rank, device):
     check_kernels(BY_NAME[name], rank, "triton", device)
 
 
-@pytest.mark.parametrize("backend", [HOPPER])
-@pytest.mark.parametrize(("name", "rank"), HOPPER_CASES)
-def test_hopper_kernels(name, rank, backend, device):
+@pytest.mark.parametrize("backend", GLUON_BACKENDS)
+@pytest.mark.parametrize(("name", "rank"), GLUON_CASES)
+def test_gluon_kernels(name, rank, backend, device):
     check_kernels(BY_NAME[name], rank, backend, device)
 
 

@@ -43,7 +43,9 @@ PrecisionOption = Annotated[
         show_default="fast, or the preset's own",
     ),
 ]
-BackendOption = Annotated[Literal["hopper", "triton", "torch"] | None, typer.Option(show_default="the best one")]
+BackendOption = Annotated[
+    Literal["hopper", "ampere", "triton", "torch"] | None, typer.Option(show_default="the best one")
+]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 _DEFAULT_MODEL = "granite-1b"

@@ -10,6 +10,7 @@ from ..checkpoints import load_experts
 from ..checkpoints.layer import LoadedLayer, moe_arguments
 from ..convert.prepare import prepare
 from ..device import gpu_of
+from ..dispatch.selection import GLUON
 from ..errors import bad_value
 from ..formats import fp8_block
 from ..testing import random_rows
@@ -75,7 +76,7 @@ def open_workload(model: str, layer: int | None, device_name: str | None, backen
         raise ValueError(f"--layer: say which layer of {model} to run")
     else:
         workload = Workload(f"{model}, layer {layer}", load_experts(model, layer, device=device))
-    if backend not in (None, "hopper"):
+    if backend not in (None, *GLUON):
         return workload
     return workload._replace(layer=replace(workload.layer, experts=prepare(workload.layer.experts)))
 

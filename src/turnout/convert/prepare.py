@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from ..device import gpu_of
-from ..dispatch.selection import has_hopper
+from ..dispatch.selection import GLUON, best_present
 from ..errors import bad_type
 from ..formats import PACKED, packed_name, stored_name, strips
 from ..formats.parts import Parts, by_expert
@@ -15,15 +15,15 @@ Weights = TypeVar("Weights", bound=Experts | Weight)
 def prepare(experts: Weights) -> Weights:
     """The same experts (or one `Weight`, for `grouped_mm`) in the form that runs fastest on their GPU.
 
-    Only 4-bit weights on Hopper gain, where their sizes are multiples of 64; anything else is returned as it is. The
-    result stays at 4 bits, and keeps no reference to the codes and scales that it was made from. It has the same rows
-    in the same order, and the very same bias and LoRA.
+    Only 4-bit weights gain, on a GPU that has a Gluon backend, where their sizes are multiples of 64; anything else is
+    returned as it is. The result stays at 4 bits, and keeps no reference to the codes and scales that it was made from.
+    It has the same rows in the same order, and the very same bias and LoRA.
     """
-    return pack(experts) if has_hopper(gpu_of(_any_weight(experts).data.device)) else experts
+    return pack(experts) if best_present(gpu_of(_any_weight(experts).data.device)) in GLUON else experts
 
 
 def pack(experts: Any) -> Any:
-    """What `prepare` does on Hopper, on any device."""
+    """What `prepare` does on such a GPU, on any device."""
     if isinstance(experts, Weight):
         return pack_weight(experts, False) if _can_pack(experts) else experts
     shared, weights = experts.shared and pack(experts.shared), projections(experts)

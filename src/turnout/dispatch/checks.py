@@ -15,7 +15,7 @@ from .calls import Call, LayerCall, LogitsCall, MatmulCall, PlanCall, RouteCall,
 INPUTS = (*FLOATS, FP8)
 IDS = (torch.int32, torch.int64, torch.uint32)
 PRECISIONS = ("fast", "high", "fp8")
-BACKENDS = (None, "hopper", "triton", "torch")
+BACKENDS = (None, "hopper", "ampere", "triton", "torch")
 MAX_ROUTES = 2**30  # routes are numbered in int32, and padding them to whole tiles must not wrap
 MAX_VALUES = 2**37  # of a row for each route: grids, tiles and blocks of 128 values are numbered in int32 too
 

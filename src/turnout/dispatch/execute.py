@@ -25,7 +25,7 @@ from .calls import (
     projection_of,
     result_buffer,
 )
-from .selection import backend, choose, sorter
+from .selection import GLUON, backend, choose, sorter
 
 # Chunks start at multiples of this, so that their tensors are aligned as the whole ones are and need the same kernels.
 CHUNK_STEP = 16
@@ -109,8 +109,8 @@ def addend_dtype(experts: Experts) -> torch.dtype:
 
 
 def shared_backend(wanted: str | None) -> str | None:
-    """Asking for the Hopper backend binds the routed experts only, as the shared one may have a shape it declines."""
-    return None if wanted == "hopper" else wanted
+    """Asking for a Gluon backend binds the routed experts only, as the shared one may have a shape it declines."""
+    return None if wanted in GLUON else wanted
 
 
 def _forward(

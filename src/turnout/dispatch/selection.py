@@ -9,15 +9,15 @@ from ..backends import Layer, Matmul
 from ..device import Gpu
 from ..errors import bad_value
 
-BEST_FIRST = ("hopper", "triton")
-_PACKAGES = {"hopper": "gluon.hopper", "triton": "triton", "torch": "torch"}
+_PACKAGES = {"hopper": "gluon.hopper", "ampere": "gluon.ampere", "triton": "triton", "torch": "torch"}
+GLUON = ("hopper", "ampere")
 
 
 def choose(work: Layer | Matmul, wanted: str | None) -> str:
     """The backend that is `wanted`, or else the best one that takes the work."""
     names = candidates(work.gpu) if wanted is None else (wanted,)
     for name in names:
-        if refusal(name, work) is None:
+        if (refusal if wanted else reason_to_pass_over)(name, work) is None:
             return name
     reasons = "; ".join(f"{name}: {refusal(name, work)}" for name in names)
     if wanted is not None:
@@ -31,19 +31,30 @@ def choose(work: Layer | Matmul, wanted: str | None) -> str:
 def candidates(gpu: Gpu | None) -> tuple[str, ...]:
     if gpu is None:
         return ("torch",)
-    return BEST_FIRST if gpu.capability == 90 else ("triton",)
+    if gpu.capability == 90:
+        return "hopper", "triton"
+    return ("ampere", "triton") if gpu.capability // 10 in (8, 12) else ("triton",)
 
 
-def has_hopper(gpu: Gpu | None) -> bool:
-    return _absence("hopper", gpu) is None
+def best_present(gpu: Gpu | None) -> str:
+    """The first candidate that loads, whatever the work."""
+    *better, last = candidates(gpu)
+    return next((name for name in better if _absence(name, gpu) is None), last)
 
 
 def refusal(name: str, work: Layer | Matmul) -> str | None:
     return _absence(name, work.gpu) or backend(name).decline(work)
 
 
+def reason_to_pass_over(name: str, work: Layer | Matmul) -> str | None:
+    """Unless it is asked for by name, a backend also leaves what the next one does faster."""
+    if reason := refusal(name, work):
+        return reason
+    return backend(name).defer(work) if hasattr(backend(name), "defer") else None
+
+
 def sorter(wanted: str | None, gpu: Gpu | None) -> ModuleType:
-    """The backend for `router_logits`, `route` and `plan`. The Hopper backend has no kernels of its own for these."""
+    """The backend for `router_logits`, `route` and `plan`. The Gluon backends have no kernels for these."""
     name = wanted or candidates(gpu)[-1]
     if reason := _absence(name, gpu):
         raise bad_value("backend", "one that can run this call", f"{name!r}, which cannot ({reason})")
@@ -56,16 +67,16 @@ def backend(name: str) -> ModuleType:
 
 
 def _absence(name: str, gpu: Gpu | None) -> str | None:
-    if name == "hopper":
-        if gpu is None or gpu.capability != 90:  # compiling its kernels for another GPU aborts the process
-            return f"it needs an SM90 GPU, and the tensors are on {'no GPU' if gpu is None else gpu.name}"
-        return _hopper_import_error()
-    if name == "triton":
-        if gpu is None and not _interpreted():
-            return "it needs tensors on a CUDA GPU, or TRITON_INTERPRET=1"
-        if gpu is not None and gpu.capability < 80:
-            return f"it needs SM80 or later, and {gpu.name} is SM{gpu.capability}"
-    return None
+    where = "no GPU" if gpu is None else gpu.name
+    if name == "hopper" and (gpu is None or gpu.capability != 90):  # compiling for another GPU aborts the process
+        return f"it needs an SM90 GPU, and the tensors are on {where}"
+    if name == "ampere" and name not in candidates(gpu):
+        return f"it needs an SM80, SM86, SM89 or SM120 GPU, and the tensors are on {where}"
+    if name == "triton" and gpu is None and not _interpreted():
+        return "it needs tensors on a CUDA GPU, or TRITON_INTERPRET=1"
+    if name != "torch" and gpu is not None and gpu.capability < 80:
+        return f"it needs SM80 or later, and {where} is SM{gpu.capability}"
+    return _import_error(name) if name in GLUON else None
 
 
 def _interpreted() -> bool:
@@ -77,11 +88,12 @@ def _interpreted() -> bool:
 
 
 @cache
-def _hopper_import_error() -> str | None:
+def _import_error(name: str) -> str | None:
     try:
-        backend("hopper")
+        backend(name)
     except Exception as error:  # Gluon is experimental, and a change in it can surface as any kind of error
         reason = f"it does not load with this version of Triton ({type(error).__name__}: {error})"
-        warnings.warn(f"Turnout's Hopper backend is off, as {reason}. The Triton backend runs instead.", stacklevel=2)
+        message = f"Turnout's {name.title()} backend is off, as {reason}. The Triton backend runs instead."
+        warnings.warn(message, stacklevel=2)
         return reason
     return None

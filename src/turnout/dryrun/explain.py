@@ -11,7 +11,7 @@ from ..backends import Layer, Matmul
 from ..device import Gpu, gpu_of
 from ..dispatch import execute
 from ..dispatch.calls import LayerCall, inputs, result_buffer, trained_inputs, working_dtype
-from ..dispatch.selection import BEST_FIRST, choose, refusal
+from ..dispatch.selection import candidates, choose, reason_to_pass_over
 from ..routing import Routing, top_k_of
 from ..schedule import Plan
 from ..weights import has_lora
@@ -90,7 +90,9 @@ def explain_for(call: LayerCall, gpu: Gpu | None, trained: tuple[bool, ...] | No
         )
     work = _down_product(call, routed) if adapted else routed
     backend = choose(work, call.backend)
-    better = takewhile(lambda name: name != backend, () if call.backend or gpu is None else BEST_FIRST)
+    better = takewhile(
+        lambda name: name != backend, () if call.backend or gpu is None else ("hopper", *candidates(gpu))
+    )
     scratch = None if adapted else max(execute.scratch_bytes(call, chunk) for chunk in (chunks[0], chunks[-1]))
 
     has_kernels = backend != "torch" and not empty
@@ -98,7 +100,7 @@ def explain_for(call: LayerCall, gpu: Gpu | None, trained: tuple[bool, ...] | No
     step = training_step(call, trained, gpu, len(call.x)) if has_kernels and trained else TrainingStep([], [], 0)
     return Explanation(
         backend=backend,
-        declined={name: str(refusal(name, work)) for name in better},
+        declined={name: str(reason_to_pass_over(name, work)) for name in better},
         shared_backend=shared_backend,
         kernels=tuple(launch.name for launch in kernels),
         scratch_bytes=0 if empty else scratch,

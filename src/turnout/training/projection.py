@@ -14,7 +14,7 @@ from ..backends import Matmul, Steps, Term
 from ..backends.torch.matmul import input_values
 from ..device import Gpu
 from ..dispatch.calls import LayerCall, MatmulCall, working_dtype
-from ..dispatch.selection import backend, choose, has_hopper, sorter
+from ..dispatch.selection import GLUON, backend, best_present, choose, sorter
 from ..schedule import Plan
 from ..weights import Lora, Weight
 
@@ -32,9 +32,9 @@ class Target(NamedTuple):
 
     @property
     def steps(self) -> Steps:
-        on_hopper = self.backend in (None, "hopper") and has_hopper(self.gpu)
-        kernels = backend("hopper") if on_hopper else sorter(*self)
-        return import_module(".training", kernels.__name__)  # type: ignore[return-value]
+        name = self.backend or best_present(self.gpu)
+        sorter(*self)  # raises if that backend cannot run here
+        return import_module(".training", backend(name).__name__)  # type: ignore[return-value]
 
     def replay(self, function: Callable[..., Result], *args: Any) -> Result:
         return sorter(*self).replay(function, *args)
@@ -80,9 +80,9 @@ class PlannedOps(NamedTuple):
         return out
 
     def project_into(self, matmul: Matmul, *terms: Term) -> None:
-        # Two needs of training's own are beyond Hopper: exact weights, and the fp32 rows that guard against overflow.
+        # Two needs of training's own are beyond Gluon: exact weights, and the fp32 rows that guard against overflow.
         is_special = matmul.exact_weights or matmul.x.dtype == torch.float32 != matmul.weight.data.dtype
-        wanted = None if self.target.backend == "hopper" and is_special else self.target.backend
+        wanted = None if self.target.backend in GLUON and is_special else self.target.backend
         Target(choose(matmul, wanted), self.target.gpu).steps.project(matmul, terms)
 
     def multiply(self, *terms: Term, dtype: torch.dtype | None = None) -> torch.Tensor:

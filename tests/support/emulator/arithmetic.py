@@ -109,8 +109,10 @@ def convert(t, s):
 def compare(t, s):
     type, target = s.types[-1], s.operands[0]
     result = COMPARISONS[s.modifiers[0]](*sources(t, s, type))
-    if s.name == "set":
-        assert s.types[0] not in INTEGERS, "The emulator sets only floats"
+    if s.name == "set" and tuple(s.types) == ("u32", "f16x2"):
+        t.write(target, "u32", (result.reshape(-1, 2) * np.array([0xFFFF, 0xFFFF0000])).sum(1).astype(np.uint32))
+    elif s.name == "set":
+        assert s.types[0] not in INTEGERS, "The emulator sets only floats and pairs of masks"
         t.write(target, s.types[0], result.astype(np.float32))
     elif type.endswith("x2"):
         t.set(target, result.reshape(-1, 2).T)

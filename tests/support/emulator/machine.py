@@ -201,6 +201,6 @@ def trap(t, s):
 @instruction("griddepcontrol", "wait launch_dependents")
 @instruction("setmaxnreg", "inc dec sync aligned")
 @instruction("createpolicy", "fractional L2::evict_first L2::evict_normal L2::evict_last")
-@instruction("nanosleep prefetch", "global L1 L2 L2::evict_last L2::evict_normal")
+@instruction("nanosleep pmevent prefetch", "global L1 L2 L2::evict_last L2::evict_normal")
 def do_nothing(t, s):
     """Kernels run one after another here, and there are no caches."""

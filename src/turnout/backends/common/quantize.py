@@ -6,6 +6,7 @@ import triton.language as tl
 
 from ...device import Gpu
 from ...formats.fp8_block import FP8
+from .fp8 import as_bytes, widen_e4m3
 from .launch import launch
 from .padding import power_of_two
 from .pdl import await_previous, chained, pass_on, release_next
@@ -141,10 +142,10 @@ def _load_run(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     column = start + tl.arange(0, COLUMNS)
-    values = tl.load(x + column.to(tl.int64) * stride, column < size, 0.0).to(tl.float32)
+    values = tl.load(x + column.to(tl.int64) * stride, column < size, 0)
     if x_scale is not None:
-        values *= tl.load(x_scale + (column // 128).to(tl.int64) * scale_stride, column < size, 0.0)
-    return values
+        values = widen_e4m3(values) * tl.load(x_scale + (column // 128).to(tl.int64) * scale_stride, column < size, 0.0)
+    return values.to(tl.float32)
 
 
 def quantize_by_row(
@@ -156,7 +157,7 @@ def quantize_by_row(
     """
     (rows, size), pdl = x.shape, chained(gpu)
     codes, factors = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, dtype=torch.float32)
-    given = x, x.stride(), x_scale, *((0, 0) if x_scale is None else x_scale.stride()), end
+    given = as_bytes(x), x.stride(), x_scale, *((0, 0) if x_scale is None else x_scale.stride()), end
     constants = min(power_of_two(size), _MOST_COLUMNS), dtype == FP8, pdl
     launch(quantize_whole_rows, rows, *given, codes, factors, size, *constants, num_warps=4, launch_pdl=pdl)
     return codes, factors

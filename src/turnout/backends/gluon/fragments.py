@@ -47,14 +47,19 @@ def item_numbers() -> gl.tensor:
 
 @gluon.jit
 def load_granules(
-    words: gl.tensor, APART: gl.constexpr, block: gl.tensor, live: gl.tensor, INPUTS: gl.constexpr
+    words: gl.tensor, APART: gl.constexpr, block: gl.tensor, live: gl.tensor, INPUTS: gl.constexpr, CODEC: gl.constexpr
 ) -> gl.tuple:
     """An item's two. As words, because a loop would carry each smaller value in a register of its own."""
     LAYOUT: gl.constexpr = words.type.layout
-    inside = per_item(live, LAYOUT)
-    second_inside = per_item(live & (block * ITEM_K + GRANULE < INPUTS), LAYOUT) if INPUTS % ITEM_K else inside
-    first = gl.load(words, inside, 0, eviction_policy="evict_first")
-    return first, gl.load(words + APART, second_inside, 0, eviction_policy="evict_first")
+    POLICY: gl.constexpr = "evict_first" if CODEC.read_once else ""
+    granules = ()
+    for i in gl.static_range(2):
+        inside = per_item(live & (block * ITEM_K + GRANULE < INPUTS) if i and INPUTS % ITEM_K else live, LAYOUT)
+        if INPUTS % GRANULE:  # only rows, never strips, end within a granule
+            within = along(APART, 2, LAYOUT) // 4 * (4 * GRANULE // APART)
+            inside &= per_item(block, LAYOUT) * ITEM_K + i * GRANULE + within < INPUTS
+        granules += (gl.load(words + i * APART, inside, 0, eviction_policy=POLICY),)
+    return granules
 
 
 @gluon.jit

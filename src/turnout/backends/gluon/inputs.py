@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...formats.fp8_block import FP8
 from ...weights import Weight
+from ..common.fp8 import as_bytes
 from ..common.launch import launch
 from ..triton.formats.decode import decode_fp8
 
@@ -32,11 +32,6 @@ def copy_rows(
         at = row * scale_row_stride + column // 128 * scale_block_stride
         values = decode_fp8(values, tl.float16).to(tl.float32) * tl.load(scale + at, column < size, 0.0)
     tl.store(out + row * size + column, values, column < size)
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """FP8 goes into kernels as bytes: before SM89, Triton refuses the very type."""
-    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from .inputs import is_aligned, is_input_major
 _MOST_VALUES = 2**34  # of a GEMM's inputs: at two bytes each, what the tiled kernel's offsets reach
 
 
-def decline(work: Layer | Matmul, inputs_step: int, takes_input_major: bool) -> str | None:
+def decline(work: Layer | Matmul, takes_input_major: bool) -> str | None:
     if isinstance(work, Matmul):
         matrices, rows = [Rows(work.weight)], work.out.shape[0]
     else:
@@ -36,8 +36,6 @@ def decline(work: Layer | Matmul, inputs_step: int, takes_input_major: bool) -> 
     _, outputs, inputs = weight.shape
     if outputs % 16 or inputs % 16:
         return f"it needs sizes that are multiples of 16, not {outputs} and {inputs}"
-    if odd := [rows.weight.shape[2] for rows in matrices if rows.weight.shape[2] % inputs_step]:
-        return f"it needs a multiple of {inputs_step} inputs, not {odd[0]}"
     if rows * inputs > _MOST_VALUES or work.x.numel() > _MOST_VALUES:
         return "it takes at most 2^34 input values for each GEMM; max_scratch_bytes cuts a batch into chunks"
     if work.x_scale is not None and _is_far(work.x_scale, 0):

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...weights import Rows
-from .inputs import as_bytes
+from ..common.fp8 import as_bytes
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Codec:
     fp16_scales: bool = False
     split_scales: bool = False  # weights take only their scale's power of two, and 128 inputs' product its mantissa
     rounds: bool = False  # weights are rounded to bf16
+    read_once: bool = True  # so weights are marked to leave the caches first
 
 
 class FlatMatrix(NamedTuple):

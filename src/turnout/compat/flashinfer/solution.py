@@ -28,7 +28,7 @@ def solution(*, name: str, author: str, precision: str) -> dict[str, Any]:
         "name": name,
         "definition": DEFINITION,
         "author": author,
-        "description": f"Turnout's MoE layer at precision {precision!r}: Gluon kernels on Hopper, Triton elsewhere.",
+        "description": f"Turnout's MoE layer at precision {precision!r}: Gluon and Triton kernels.",
         "spec": {
             "language": "triton",
             "target_hardware": ["NVIDIA_H100", "NVIDIA_H200", "NVIDIA_B200"],

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...device import gpu_of
-from ...dispatch.selection import has_hopper
+from ...dispatch.selection import GLUON, best_present
 from ...dryrun.explain import explain
 from ...dryrun.warmup import warmup
 from ...functional import apply_experts
@@ -41,8 +41,9 @@ class LayerRunner:
             kind = self._parameters.recipe, sizes, x.dtype, len(experts.tensors())
             if kind not in _warmed_up:
                 warmup(apply_experts, x, routing, experts, max_tokens=max_tokens, progress=False, **options)
-                if has_hopper(gpu_of(x.device)):
-                    for reason in explain(x, routing, experts, **options).declined.values():
+                if (best := best_present(gpu_of(x.device))) in GLUON:
+                    few = Routing(routing.expert_ids[:1], routing.weights[:1])  # many may be left to FP8 tensor cores
+                    if reason := explain(x[:1], few, experts).declined.get(best):
                         self._logger.warning("Layers of %s miss Turnout's fastest kernels: %s", sizes[0], reason)
                 _warmed_up.add(kind)
             self._is_warm = True

@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....weights import Weight
-from ..fragments import GRANULE, ITEM_K, STRIP, along, load_granules, per_item, split_words, words_layout
+from ..fragments import GRANULE, STRIP, along, load_granules, per_item, split_words, words_layout
 from ..operands import Codec, FlatMatrix
 
 BLOCKS, row_factor = "none", None
@@ -27,10 +27,12 @@ def load_item(
 ) -> gl.tuple:
     WORDS: gl.constexpr = words_layout(gl.num_warps())
     APART: gl.constexpr = GRANULE * matrix.data.dtype.element_ty.primitive_bitwidth // 32
-    start = per_item(matrix.data + expert.to(gl.int64) * matrix.expert_stride + block * ITEM_K, WORDS)
     row = matrix.first + (per_item(output, WORDS) + along(STRIP, 1, WORDS)) * matrix.step
-    start += row.to(gl.int64) * matrix.row_stride
-    return load_granules(start.to(gl.pointer_type(gl.int32)) + along(APART, 2, WORDS), APART, block, live, INPUTS)
+    start = (
+        per_item(matrix.data + expert.to(gl.int64) * matrix.expert_stride, WORDS) + row.to(gl.int64) * matrix.row_stride
+    )
+    words = start.to(gl.pointer_type(gl.int32)) + along(APART, 2, WORDS)
+    return load_granules(words + per_item(block, WORDS) * (2 * APART), APART, block, live, INPUTS, CODEC)
 
 
 @gluon.jit

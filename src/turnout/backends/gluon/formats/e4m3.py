@@ -4,34 +4,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.target_info import cuda_capability_geq
 
-from ..intrinsics import MINUS_ZERO
 
-# With its magnitude at the bottom of a wider exponent, a code reads as its value over a gain. The NaN code then reads
-# as 480. Times a probe it alone overflows, and infinity times 0 is the NaN that is due.
-_SHIFT_GAIN_PROBE = {"f16x2": (7, 0x5C00, 0x5860), "bf16x2": (4, 0x7B80, 0x7B0C)}  # 2^8 or 2^120; 140 / 256 of that
+def by_shifts(kind: str, pair: str, half: int) -> str:
+    """From a half of the word $2 to a pair.
 
-
-def by_shifts(kind: str) -> str:
-    """Declares and fills the pairs a and b from the word $2, with no NaN yet."""
-    shift, gain, probe = _SHIFT_GAIN_PROBE[kind]
-    mask = (0x8000 | 0x7F << shift) * 0x10001
-    pairs = (
-        f"prmt.b32 {pair}, $2, 0, {bytes_and_signs}; shl.b32 {pair}, {pair}, {shift}; and.b32 {pair}, {pair}, {mask};"
-        f"fma.rn.{kind} {pair}, {pair}, gain, zero;"
-        for pair, bytes_and_signs in (("a", 0x9180), ("b", 0xB3A2))
-    )
-    constants = f"mov.b32 gain, {gain * 0x10001}; mov.b32 probe, {probe * 0x10001};"
-    return f".reg .b32 a, b, p, q, gain, probe; {constants} {' '.join(pairs)}"
-
-
-def nan_into_a(kind: str, suspect: str) -> str:
-    return f"fma.rn.{kind} p, {suspect}, probe, zero; fma.rn.{kind} a, p, zero, a;"
+    With its magnitude at the bottom of a wider exponent, a code reads as its value over 2^8 or 2^120. The NaN code does
+    not, so it is compared with, which gives a NaN's bits or 0.
+    """
+    shift, gain = {"f16x2": (7, 0x5C005C00), "bf16x2": (4, 0x7B807B80)}[kind]
+    magnitude = 0x007F007F << shift
+    return f"""{{ .reg .b32 t, nan, k; prmt.b32 t, $2, 0, {(0x9180, 0xB3A2)[half]}; shl.b32 t, t, {shift};
+and.b32 t, t, {magnitude | 0x80008000}; abs.f16x2 nan, t; mov.b32 k, {magnitude}; set.eq.u32.f16x2 nan, nan, k;
+mov.b32 k, {gain}; fma.rn.{kind} {pair}, t, k, nan; }}"""
 
 
 def _word_by_shifts(kind: str) -> gl.constexpr:
-    larger = f"abs.{kind} p, a; abs.{kind} q, b; max.{kind} p, p, q;"
-    steps = MINUS_ZERO, by_shifts(kind), larger, nan_into_a(kind, "p"), "mov.b32 $0, a; mov.b32 $1, b;"
-    return gl.constexpr(f"{{ {' '.join(steps)} }}")
+    return gl.constexpr(f"{{ .reg .b32 a; {by_shifts(kind, 'a', 0)} {by_shifts(kind, '$1', 1)} mov.b32 $0, a; }}")
 
 
 _SHIFTED_TO_FP16, _SHIFTED_TO_BF16 = _word_by_shifts("f16x2"), _word_by_shifts("bf16x2")
@@ -46,7 +34,7 @@ prmt.b32 $0, f0, f1, 0x7632; prmt.b32 $1, f2, f3, 0x7632; }""")
 
 @gluon.constexpr_function
 def widen_word(dtype: gl.dtype) -> gl.constexpr:
-    """From $2 to the pairs $0 and $1. A NaN of the second may show in the first instead, which a sum cannot tell."""
+    """From $2 to the pairs $0 and $1."""
     if cuda_capability_geq(8, 9):
         return _TO_FP16 if dtype.is_fp16() else _TO_BF16
     return _SHIFTED_TO_FP16 if dtype.is_fp16() else _SHIFTED_TO_BF16

@@ -20,7 +20,7 @@ def _programs(kind: str, most: int, converted: str) -> gl.constexpr:
     """
     rest = f""".reg .b32 most; .reg .b16 first, second; mov.b32 most, {most}; fma.rn.{kind} a, a, most, zero;
 mov.b32 {{first, second}}, a; mov.b32 $0, {{first, first}}; mov.b32 $1, {{second, second}};"""
-    shifted = e4m3.by_shifts(kind) + e4m3.nan_into_a(kind, "a")
+    shifted = ".reg .b32 a;" + e4m3.by_shifts(kind, "a", 0)
     return gl.constexpr(tuple(f"{{ {MINUS_ZERO} {widened} {rest} }}" for widened in (shifted, converted)))
 
 

@@ -28,13 +28,14 @@ def load_item(
 ) -> gl.tuple:
     """Every format has whole lines in memory for a last granule that is missing, and no infinite scale in them."""
     WORDS: gl.constexpr = words_layout(gl.num_warps())
-    within = (matrix.first + output) // STRIP * matrix.row_stride + block * 256
-    start = per_item(matrix.data + expert.to(gl.int64) * matrix.expert_stride + within, WORDS)
-    first_line = strip_scales(matrix, expert, output).to(gl.pointer_type(gl.int32)) + block * (8 * CODEC.lines)
-    scales = ()
+    within = (matrix.first + output) // STRIP * matrix.row_stride
+    words = per_item(matrix.data + expert.to(gl.int64) * matrix.expert_stride + within, WORDS)
+    words += along(8, 1, WORDS) * 16 + along(16, 2, WORDS)
+    lines = per_item(strip_scales(matrix, expert, output).to(gl.pointer_type(gl.int32)), WORDS) + along(8, 1, WORDS)
+    step, scales = per_item(block, WORDS), ()  # it comes last in each address, so that a loop works the rest out once
     for line in gl.static_range(gl.constexpr(CODEC.lines)):
-        scales += (gl.load(per_item(first_line, WORDS) + (8 * line + along(8, 1, WORDS)), per_item(live, WORDS), 0),)
-    return load_granules(start + (along(8, 1, WORDS) * 16 + along(16, 2, WORDS)), 128, block, live, INPUTS) + scales
+        scales += (gl.load(lines + step * (8 * CODEC.lines) + 8 * line, per_item(live, WORDS), 0),)
+    return load_granules(words + step * 256, 128, block, live, INPUTS, CODEC) + scales
 
 
 @gluon.jit

@@ -12,4 +12,4 @@ grouped_mm = partial(multiply_in_tiles, tiled)
 
 
 def decline(work: Layer | Matmul) -> str | None:
-    return limits.decline(work, inputs_step=16, takes_input_major=isinstance(work, Matmul))
+    return limits.decline(work, takes_input_major=isinstance(work, Matmul))

@@ -14,12 +14,13 @@ from ....formats.strips import GRANULE, STRIP
 from ....routing import top_k_of
 from ....weights import Rows, Weight, gate_and_up
 from ... import Layer
+from ...common.fp8 import as_bytes
 from ...common.launch import launch
 from ...common.numerics import wide_dtype
 from ...common.padding import power_of_two
 from ...common.pdl import chained
 from ..formats import DECODERS
-from ..inputs import as_bytes, readable
+from ..inputs import readable
 from ..operands import flat_matrix
 from .active_experts import MOST_ROUTES, find_active
 from .kernels import streamed_down, streamed_up

@@ -109,7 +109,7 @@ def scratch_bytes(kernel: TiledKernel, layer: Layer) -> int:
     def row_bytes(values: int, dtype: torch.dtype) -> int:
         return numerics.terms * values * dtype.itemsize + 4 * -(-values // BLOCK) * bool(numerics.scaled)
 
-    is_copied = needs_copy(x, numerics.x) or (numerics.scaled == "row" and numerics.x == FP8)
+    is_copied = needs_copy(x, numerics.x) or _quantizes_rows(layer, numerics)
     per_token = row_bytes(hidden, numerics.x) if is_copied else 0
     if _quantizes_blocks(layer, numerics) and _borrows_out(layer):
         per_token = 4 * -(-hidden // BLOCK)
@@ -143,10 +143,14 @@ def _quantizes_blocks(work: Layer | Matmul, numerics: Numerics) -> bool:
     return numerics.scaled == "block" and work.x_scale is None
 
 
+def _quantizes_rows(work: Layer | Matmul, numerics: Numerics) -> bool:
+    return numerics.scaled == "row" and FP8 in (numerics.x, work.x.dtype)
+
+
 def _first_input(work: Layer | Matmul, numerics: Numerics) -> _Input:
     """Rows that are to be quantised in blocks are only allocated here."""
-    if numerics.scaled == "row" and numerics.x == FP8:
-        codes, factors = quantize_by_row(work.x, work.x_scale, FP8, work.gpu)
+    if _quantizes_rows(work, numerics):
+        codes, factors = quantize_by_row(work.x, work.x_scale, numerics.x, work.gpu)
         return _Input(codes, factor=factors)
     if not _quantizes_blocks(work, numerics):
         return _Input(*readable(work.x, work.x_scale, numerics.x))

@@ -98,14 +98,6 @@ def e8m0_factors(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen_e4m3(codes: tl.tensor) -> tl.tensor:
-    """To fp32, from bytes in any layout."""
-    bits = codes.to(tl.int32)
-    values = ((bits & 127) << 20 | (bits & 128) << 24).to(tl.float32, bitcast=True) * 2.0**120
-    return tl.where(bits & 127 == 127, float("nan"), values)
-
-
-@triton.jit
 def _unpair(pairs: tl.tensor) -> tl.tensor:
     even, odd = tl.inline_asm_elementwise(
         "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 1

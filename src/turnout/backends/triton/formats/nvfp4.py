@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from ....weights import Weight
+from ...common.fp8 import widen_e4m3
 from . import dense, four_bit, matrix
-from .decode import decode_e2m1, widen_e4m3
+from .decode import decode_e2m1
 from .matrix import Matrix, WeightLayout, in_order, load_groups, load_rows
 
 decline, numerics = four_bit.decline, dense.numerics

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from ...common.fp8 import widen_e4m3
 from . import dense, four_bit, nvfp4
-from .decode import decode_packed_e2m1, widen_e4m3
+from .decode import decode_packed_e2m1
 from .matrix import Matrix, in_order
 from .strips import by_input, line_at, load_words, place_in_line
 
