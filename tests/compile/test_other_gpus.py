@@ -19,7 +19,11 @@ SAMPLE = {
     90: ["bf16", "fp8", "mxfp4-prepared"],
 }
 OTHERS = {
-    90: ["backends/test_emulator.py", "training/test_gradients.py::test_gluon_kernels[bf16-0-hopper]"],
+    90: [
+        "backends/test_emulator.py",
+        "backends/test_shared_expert.py::test_a_token_of_a_block_does_not_depend_on_its_batch[bf16-hopper]",
+        "training/test_gradients.py::test_gluon_kernels[bf16-0-hopper]",
+    ],
 }
 PARENT = """
 import subprocess, sys

@@ -12,7 +12,7 @@ from ..weights import Experts, Weight
 
 
 class Layer(NamedTuple):
-    """One forward pass through routed experts. `experts.shared` is not run here: its result comes as `addend`."""
+    """One forward pass through routed experts. The shared one's result comes as `addend`, unless it `runs_shared`."""
 
     x: torch.Tensor  # [T, H], any strides
     x_scale: torch.Tensor | None  # fp32 [T, ceil(H / 128)], any strides; given when x is FP8
@@ -25,6 +25,13 @@ class Layer(NamedTuple):
     status: torch.Tensor | None = None  # int32, one element. Strict mode: an invalid id sets it to 1, and gives NaN
     addend: torch.Tensor | None = None  # contiguous [T, H], added last, in fp32
     kept: torch.Tensor | None = None  # contiguous [T * K, 2I]: gets each route's gate, if it has one, and then its up
+    runs_shared: bool = False  # only for a backend that `takes_shared`
+    shared_scale: torch.Tensor | None = None  # [T], any stride
+
+    def shared_alone(self) -> "Layer":
+        """With the shared expert in the place of the routed ones, to ask about it. The routing is still theirs."""
+        assert self.experts.shared is not None
+        return self._replace(experts=self.experts.shared)
 
 
 class Matmul(NamedTuple):
@@ -94,6 +101,12 @@ class Backend(Protocol):
 
     def scratch_bytes(self, layer: Layer) -> int:
         """At least what `forward` allocates."""
+
+    def takes_shared(self, layer: Layer) -> str | None:
+        """Whether it can run the shared expert "inside" the routed experts' kernels, or "beside" them.
+
+        It has declined neither. With None, or without this function, the shared expert has a pass "before" theirs.
+        """
 
 
 class Steps(Protocol):

@@ -25,7 +25,7 @@ from .calls import (
     projection_of,
     result_buffer,
 )
-from .selection import GLUON, backend, choose, sorter
+from .selection import GLUON, backend, choose, refusal, sorter
 
 # Chunks start at multiples of this, so that their tensors are aligned as the whole ones are and need the same kernels.
 CHUNK_STEP = 16
@@ -113,6 +113,21 @@ def shared_backend(wanted: str | None) -> str | None:
     return None if wanted in GLUON else wanted
 
 
+def shared_place(routed: Layer, wanted: str | None) -> str:
+    """Where the shared expert runs; see `Backend.takes_shared`. A pass that keeps its pre-activations is its own."""
+    name = choose(routed, wanted)
+    takes = getattr(backend(name), "takes_shared", None)
+    if takes is None or routed.kept is not None:
+        return "before"
+    return (refusal(name, routed.shared_alone()) is None and takes(routed)) or "before"
+
+
+def taking_shared(routed: Layer, wanted: str | None, scale: torch.Tensor | None) -> Layer:
+    """With `runs_shared`, if its backend can."""
+    taking = routed._replace(runs_shared=True, shared_scale=scale)
+    return routed if routed.experts.shared is None or shared_place(taking, wanted) == "before" else taking
+
+
 def _forward(
     routed: Layer, wanted: str | None, shared_scale: torch.Tensor | None, shared_kept: torch.Tensor | None
 ) -> None:
@@ -122,7 +137,8 @@ def _forward(
         shares, gated = project(gating.logits, gating.projection, routed.batch_invariant, routed.gpu)
         routed = routed._replace(routing=gating._replace(logits=shares, projection=None))
         shared_scale = shared_scale if gated is None else gated
-    if routed.experts.shared is not None:
+    routed = taking_shared(routed, wanted, shared_scale)
+    if routed.experts.shared is not None and not routed.runs_shared:
         shared, routed = with_shared(routed, shared_scale)
         first = choose(shared, shared_backend(wanted))
         sorter(wanted, routed.gpu).fill_shared_routing(shared.routing, shared_scale is None)
@@ -152,16 +168,23 @@ def is_one_script(call: Call) -> bool:
 
 def scratch_bytes(call: LayerCall, routed: Layer) -> int:
     """The most that one pass over `routed`, its shared expert included, holds at a time."""
+    routed = taking_shared(routed, call.backend, shared_scale_like(call))
     own = backend(choose(routed, call.backend)).scratch_bytes(routed)
     if projection_of(call) is not None:
         sizes = len(routed.x), routed.experts.total_experts, routed.experts.hidden_size
         own += sorter(call.backend, routed.gpu).projection_bytes(*sizes)
-    if routed.experts.shared is None:
+    if routed.experts.shared is None or routed.runs_shared:
         return own
     shared = with_shared(routed._replace(x=_on_meta(routed.x)), None)[0]
     kept = shared.out.nbytes + 8 * len(shared.out) + 3 * 256  # the addend, and an id and a weight for each token
     shared = shared._replace(x=routed.x)
     return own + kept + backend(choose(shared, shared_backend(call.backend))).scratch_bytes(shared)
+
+
+def shared_scale_like(call: LayerCall) -> torch.Tensor | None:
+    """Something in its place, if the call has one or will compute it."""
+    weights = projection_of(call)
+    return call.shared_scale if weights is None or weights.shared_gate is None else weights.shared_gate
 
 
 def _on_meta(x: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,8 @@ class Explanation:
         backend: the one that runs the routed experts. With LoRA each product has its own, and this is that of down.
         declined: why each better backend does not. It is empty if the backend was asked for by name.
         shared_backend: the one that runs the shared expert, if there is one.
+        shared_place: it runs "inside" the routed experts' kernels, "beside" them in a kernel that overlaps theirs, or
+            "before" them in a pass of its own.
         kernels: those launched for one chunk, in order. The PyTorch backend has none of its own.
         scratch_bytes: a bound on the temporary memory held at any one time; None with LoRA, where it is not known.
         chunks: into how many runs of tokens `max_scratch_bytes` cuts the batch.
@@ -44,11 +46,13 @@ class Explanation:
     training_kernels: tuple[str, ...] = ()
     backward_kernels: tuple[str, ...] = ()
     kept_bytes: int = 0
+    shared_place: str | None = None
 
     def __str__(self) -> str:
         lines = [("backend", self.backend), *((f"not {name}", why) for name, why in self.declined.items())]
         if self.shared_backend is not None:
-            lines.append(("shared", self.shared_backend))
+            place = "" if self.backend == "torch" else f", {self.shared_place} the routed experts' kernels"
+            lines.append(("shared", self.shared_backend + place))
         if self.kernels:
             lines.append(("kernels", ", ".join(self.kernels)))
         chunks = f", for each of {self.chunks} chunks in turn" if self.chunks > 1 else ""
@@ -82,8 +86,11 @@ def explain_for(call: LayerCall, gpu: Gpu | None, trained: tuple[bool, ...] | No
     whole = execute.routed_layer(call, result_buffer(call), gpu)
     chunks = [execute.slice_layer(whole, rows) for rows in execute.chunks(call, whole)]
 
-    routed, shared_backend, adapted = chunks[0], None, has_lora(call.experts)
+    routed, shared_backend, place, adapted = chunks[0], None, None, has_lora(call.experts)
     if call.experts.shared is not None:
+        scaled = routed._replace(shared_scale=execute.shared_scale_like(call))
+        place = "before" if adapted else execute.shared_place(scaled, call.backend)
+    if place == "before":
         shared, routed = execute.with_shared(routed, None)
         shared_backend = choose(
             _down_product(call, shared) if adapted else shared, execute.shared_backend(call.backend)
@@ -101,7 +108,8 @@ def explain_for(call: LayerCall, gpu: Gpu | None, trained: tuple[bool, ...] | No
     return Explanation(
         backend=backend,
         declined={name: str(reason_to_pass_over(name, work)) for name in better},
-        shared_backend=shared_backend,
+        shared_backend=backend if place in ("inside", "beside") else shared_backend,
+        shared_place=place,
         kernels=tuple(launch.name for launch in kernels),
         scratch_bytes=0 if empty else scratch,
         chunks=0 if empty else len(chunks),

@@ -10,6 +10,7 @@ from ...schedule import INVALID, Plan
 from .. import Layer
 from .launch import launch
 from .pdl import await_previous, chained, release_next
+from .strided import Strided, address, strided
 
 _INVALID = tl.constexpr(INVALID)
 _COLUMNS = 1024
@@ -34,6 +35,8 @@ def combine_routes(
     COLUMNS: tl.constexpr,
     SORTED: tl.constexpr,
     PDL: tl.constexpr,
+    shared: tl.tensor | None,
+    shared_scale: Strided | None,
 ) -> None:
     """Adds in slot order, or by ascending id if `ids` is given. The strides are those of `weights` or of `ids`."""
     PER_ROW: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
@@ -43,7 +46,9 @@ def combine_routes(
     inside = column < HIDDEN
     rows += token * TOP_K
 
-    # Only `parts` comes from the kernel before. That one releases this one after its own wait, so all else is ready.
+    # Only `parts` and `shared` come from the GEMMs. They release this kernel only once all else is ready.
+    if shared_scale is not None:
+        scale = tl.load(address(shared_scale, token, token)).to(tl.float32)
     if addend is not None:
         last = tl.load(addend + token * HIDDEN + column, inside, 0.0)
     if ids is not None:
@@ -79,7 +84,13 @@ def combine_routes(
                 total += loaded[i].to(tl.float32)
             invalid |= found[i] == _INVALID
 
-    if addend is not None:
+    if shared is not None:
+        last = tl.load(shared + token * HIDDEN + column, inside, 0.0).to(tl.float32)
+        if shared_scale is not None:
+            last *= scale
+        if ids is not None:
+            last = last.to(tl.bfloat16)
+    if addend is not None or shared is not None:
         total += last.to(tl.float32)
     if status is not None:
         tl.store(status, 1, invalid)
@@ -96,12 +107,24 @@ def _sort_keys(ids: tl.tensor, stride: tl.tensor, TOP_K: tl.constexpr) -> tl.ten
     return tl.where(slot < TOP_K, expert * SLOTS + slot, 2**31 - 1)
 
 
-def combine(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer, is_sorted: bool = True) -> None:
-    """Writes `layer.out` from `parts`, which is contiguous [T * K, H] and in the plan's sorted order."""
+def combine(
+    parts: torch.Tensor,
+    plan: Plan,
+    routing: Routing,
+    layer: Layer,
+    is_sorted: bool = True,
+    shared: torch.Tensor | None = None,
+) -> None:
+    """Writes `layer.out` from `parts`, which is contiguous [T * K, H] and in the plan's sorted order.
+
+    `shared`, contiguous [T, H], is what the shared expert's down projection gave, if the layer `runs_shared`.
+    """
     weights = routing.weights if layer.experts.weight_on == "output" else None
     ids = routing.expert_ids if layer.experts.rounding == "deepseek_v4" else None
     strides = (routing.weights if ids is None else ids).stride()
-    _launch(parts, plan, (weights, ids, *strides, layer.addend, layer.status), layer.out, is_sorted, layer.gpu)
+    extras, own, scale = (weights, ids, *strides, layer.addend, layer.status), layer.experts.shared, layer.shared_scale
+    scales = None if own is None or scale is None or own.weight_on != "output" else strided(scale)
+    _launch(parts, plan, extras, layer.out, is_sorted, layer.gpu, (shared, scales))
 
 
 def combine_in_route_order(parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
@@ -113,7 +136,13 @@ def sum_by_token(parts: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | 
 
 
 def _launch(
-    parts: torch.Tensor, plan: Plan, extras: tuple[object, ...], out: torch.Tensor, is_sorted: bool, gpu: Gpu | None
+    parts: torch.Tensor,
+    plan: Plan,
+    extras: tuple[object, ...],
+    out: torch.Tensor,
+    is_sorted: bool,
+    gpu: Gpu | None,
+    shared: tuple[object, object] = (None, None),
 ) -> None:
     (tokens, hidden), top_k, pdl = out.shape, plan.rows.shape[1], chained(gpu)
     rounds = -(-top_k // _MOST_IN_FLIGHT)
@@ -121,7 +150,7 @@ def _launch(
         combine_routes,
         tokens * -(-hidden // _COLUMNS),
         *(parts, plan.rows, *extras, out, out.stride()),
-        *(hidden, top_k, -(-top_k // rounds), _COLUMNS, is_sorted, pdl),
+        *(hidden, top_k, -(-top_k // rounds), _COLUMNS, is_sorted, pdl, *shared),
         num_warps=4,
         maxnreg=128,  # a stated budget stops ptxas from saving registers by starting the sum between the loads
         launch_pdl=pdl,

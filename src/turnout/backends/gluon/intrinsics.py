@@ -1,8 +1,11 @@
 """The Gluon names that differ between Triton versions, and the PTX that Gluon has no name for."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.language.core import builtin
 
 # The new name comes first: the old ones live on as stubs that raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -13,6 +16,22 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # one element for each lane of a lone warp
 MINUS_ZERO = ".reg .b32 zero; mov.b32 zero, 0x80008000;"  # makes `fma` a product: before SM90, bf16 has no `mul`
+
+
+@builtin
+def either(condition: gl.tensor, first: Any, second: Any, _semantic: Any = None) -> Any:
+    """`where` on every member of two records that are alike; `second` if there is no `first`.
+
+    A device function could not return a record that holds None. Pass the result on, as it cannot be assigned either.
+    """
+    if isinstance(first, gl.tuple):
+        members = [either(condition, *pair, _semantic=_semantic) for pair in zip(first, second, strict=True)]
+        members = [gl.constexpr(None) if each is None else each for each in members]
+        return gl.tuple(members, gl.tuple_type([each.type for each in members], second.type.fields))
+    left, right = (each.value if isinstance(each, gl.constexpr) else each for each in (first, second))
+    if left is None or (not isinstance(left, gl.tensor) and not isinstance(right, gl.tensor) and left == right):
+        return second
+    return gl.where(condition, first, second, _semantic=_semantic)
 
 
 @gluon.jit

@@ -12,5 +12,9 @@ def forward(kernel: TiledKernel, layer: Layer) -> None:
         tiled.forward(kernel, layer)
 
 
+def takes_shared(kernel: TiledKernel, layer: Layer) -> str | None:
+    return streamed.takes_shared(layer) if streamed.suits(layer) else tiled.takes_shared(kernel, layer)
+
+
 def scratch_bytes(kernel: TiledKernel, layer: Layer) -> int:
     return streamed.scratch_bytes(layer) if streamed.suits(layer) else tiled.scratch_bytes(kernel, layer)

@@ -4,6 +4,7 @@ It sorts nothing, combines nothing, and rounds no activation to FP8.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,11 +20,14 @@ from ...common.launch import launch
 from ...common.numerics import wide_dtype
 from ...common.padding import power_of_two
 from ...common.pdl import chained
+from ...common.strided import strided
 from ..formats import DECODERS
 from ..inputs import readable
-from ..operands import flat_matrix
+from ..operands import Codec, FlatMatrix, flat_matrix
 from .active_experts import MOST_ROUTES, find_active
 from .kernels import streamed_down, streamed_up
+
+_ROOMY = 80  # registers in which two loops over small groups do not spill. Two programs of 16 warps would not fit
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,20 @@ class _LayerShape:
     activation: Activation
     gated: bool
     weigh_bias: bool
+
+
+class _Arguments(NamedTuple):
+    """Those of the routed experts, or of the shared one."""
+
+    gate: FlatMatrix | None
+    up: FlatMatrix | None
+    down: FlatMatrix | None
+    between: torch.Tensor | None
+    table: torch.Tensor | None
+    constants: tuple[Any, ...]  # the decoder's three functions, its codec and the shape
+
+
+_NO_ARGUMENTS = _Arguments(None, None, None, None, None, (None,) * 5)
 
 
 def suits(layer: Layer) -> bool:
@@ -62,50 +80,93 @@ def _expected_experts(layer: Layer) -> float:
     return experts.num_experts * (1 - missed ** int(layer.x.shape[0]))
 
 
+def takes_shared(layer: Layer) -> str | None:
+    """In any format: it has programs of its own in the first kernel, and a loop of its own in the second."""
+    shared = layer.shared_alone()
+    fits = (
+        shared.experts.rounding is None
+        and (shared.experts.weight_on != "input" or layer.shared_scale is None)
+        and shared.experts.intermediate_size % GRANULE == 0
+        and _input_dtype(shared) == _input_dtype(layer)
+    )
+    return "inside" if fits else None
+
+
 def scratch_bytes(layer: Layer) -> int:
-    routes = layer.x.shape[0] * top_k_of(layer.routing)
-    return routes * 2 * layer.experts.intermediate_size + 2 * layer.x.numel() + 8 * 512
+    values = top_k_of(layer.routing) * layer.experts.intermediate_size
+    if layer.runs_shared:
+        values += layer.shared_alone().experts.intermediate_size
+    return layer.x.shape[0] * 2 * values + 2 * layer.x.numel() + (8 + layer.runs_shared) * 512
 
 
 def forward(layer: Layer) -> None:
     experts, out, gpu, pdl = layer.experts, layer.out, layer.gpu, chained(layer.gpu)
     assert gpu is not None
-    decoder = DECODERS[experts.down.format]
-    codec = decoder.codec(experts.down, wide_dtype(layer))  # the backend declines projections whose codecs differ
-    assert codec is not None
-    functions = decoder.load_item, decoder.decode, decoder.row_factor, codec
-    x, x_scale = readable(layer.x, layer.x_scale, layer.x.dtype if codec.takes_fp8 else wide_dtype(layer))
-    dtype = torch.bfloat16 if codec.takes_fp8 else x.dtype
+    x, x_scale = readable(layer.x, layer.x_scale, _input_dtype(layer))
     active = find_active(layer.routing, experts, pdl)
     local, hidden, intermediate = experts.down.shape
     tokens, top_k = active.bins.shape
-    between = x.new_empty((tokens * top_k, intermediate), dtype=dtype)
-    factors = x.new_empty(tokens * top_k, dtype=torch.float32)
-    gate, up = gate_and_up(experts)
-    shape = _LayerShape(
-        local, hidden, intermediate, top_k, experts.activation, gate is not None, experts.weight_on == "output"
-    )
+    routed, factors = _arguments(layer, x, top_k), x.new_empty(tokens * top_k, dtype=torch.float32)
+    shared, shared_strips, sets = _NO_ARGUMENTS, 0, [layer]
+    if layer.runs_shared:
+        sets.append(layer.shared_alone())
+        shared, shared_strips = _arguments(sets[1], x, 1), sets[1].experts.intermediate_size // STRIP
+    scale = None if layer.shared_scale is None else strided(layer.shared_scale)
 
     # Programs that do not all fit at once end in a thin, slow wave. So the more there are, the smaller each is made.
-    packed = experts.down.format in PACKED
-    few = _expected_experts(layer) * intermediate / STRIP <= 2 * gpu.multiprocessors
+    few = _expected_experts(layer) * intermediate / STRIP + shared_strips <= 2 * gpu.multiprocessors
     launch(
         streamed_up,
-        min(local, tokens * top_k) * intermediate // STRIP,
+        shared_strips + min(local, tokens * top_k) * intermediate // STRIP,
         *(as_bytes(x), x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
-        *(flat_matrix(gate or up), flat_matrix(up), active, between, factors, experts.activation_table, tokens),
-        *(*functions, shape, pdl),
+        *(routed.gate, routed.up, active, routed.between, factors, routed.table, tokens, *routed.constants, pdl),
+        *(shared.gate, shared.up, shared.between, shared.table, *shared.constants),
         num_warps=8 if few else 4,
-        maxnreg=(96 if codec.lines > 4 or codec.split_scales else 80) if packed else 128,
+        maxnreg=max(_registers(each)[0] for each in sets),
         launch_pdl=pdl,
     )
-    few = hidden // STRIP <= 2 * gpu.multiprocessors
+    registers = max(_registers(each)[1] for each in sets)
+    few = hidden // STRIP <= 2 * gpu.multiprocessors and registers != _ROOMY
     launch(
         streamed_down,
         hidden // STRIP,
-        *(between, factors, flat_matrix(Rows(experts.down)), active, layer.addend, layer.status, out, out.stride()),
-        *(tokens, *functions, shape, pdl),
+        *(routed.between, factors, routed.down, active, layer.addend, layer.status, out, out.stride()),
+        *(tokens, *routed.constants, pdl),
+        *(shared.between, scale, shared.down, *shared.constants),
         num_warps=16 if few else 8,
-        maxnreg=64 if packed else 128,
+        maxnreg=registers,
         launch_pdl=pdl,
+    )
+
+
+def _codec(layer: Layer) -> Codec:
+    """The backend declines projections whose codecs differ."""
+    codec = DECODERS[layer.experts.down.format].codec(layer.experts.down, wide_dtype(layer))
+    assert codec is not None
+    return codec
+
+
+def _input_dtype(layer: Layer) -> torch.dtype:
+    return layer.x.dtype if _codec(layer).takes_fp8 else wide_dtype(layer)
+
+
+def _registers(layer: Layer) -> tuple[int, int]:
+    """For each of the two kernels."""
+    if layer.experts.down.format not in PACKED:
+        return 128, 128
+    codec = _codec(layer)
+    return 96 if codec.lines > 4 or codec.split_scales else 80, _ROOMY if codec.lines > 4 and layer.runs_shared else 64
+
+
+def _arguments(layer: Layer, x: torch.Tensor, top_k: int) -> _Arguments:
+    experts, codec, decoder = layer.experts, _codec(layer), DECODERS[layer.experts.down.format]
+    gate, up = gate_and_up(experts)
+    shape = _LayerShape(*experts.down.shape, top_k, experts.activation, gate is not None, experts.weight_on == "output")
+    return _Arguments(
+        flat_matrix(gate or up),
+        flat_matrix(up),
+        flat_matrix(Rows(experts.down)),
+        x.new_empty((x.shape[0] * top_k, shape.intermediate), dtype=torch.bfloat16 if codec.takes_fp8 else x.dtype),
+        experts.activation_table,
+        (decoder.load_item, decoder.decode, decoder.row_factor, codec, shape),
     )

@@ -4,14 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.activations import activate, activate_ungated
-from ...common.pdl import await_previous, pass_on
+from ...common.pdl import await_previous, pass_on, release_next
+from ...common.strided import Strided
 from ..fragments import ITEM_K, STRIP, along, item_numbers, operand_layout, per_item, sums_layout
 from ..operands import FlatMatrix, as_factor, load_bias, load_row_terms
 from .active_experts import ActiveExperts, expert_of, row_of
 from .mainloop import TOKENS, add_up, load_inputs, multiply, totals_layout
 
 
-@gluon.jit(do_not_specialize=["T", "table", "scale_row_stride", "scale_block_stride"])
+@gluon.jit(do_not_specialize=["T", "table", "shared_table", "scale_row_stride", "scale_block_stride"])
 def streamed_up(
     x: gl.tensor,
     x_stride: gl.tensor,
@@ -31,23 +32,80 @@ def streamed_up(
     CODEC: gl.constexpr,
     LAYER: gl.constexpr,
     PDL: gl.constexpr,
+    shared_gate: FlatMatrix,
+    shared_up: FlatMatrix,
+    shared_between: gl.tensor,
+    shared_table: gl.tensor,
+    SHARED_LOAD: gl.constexpr,
+    SHARED_DECODE: gl.constexpr,
+    SHARED_ROW_FACTOR: gl.constexpr,
+    SHARED_CODEC: gl.constexpr,
+    SHARED: gl.constexpr,
 ) -> None:
-    """Writes one expert's intermediate rows, and the route weight that goes with each."""
+    """The shared expert's programs come first. They need no routing, so they leave the wait to the others."""
+    program = gl.program_id(0)
+    if SHARED is not None:
+        if program < SHARED.intermediate // STRIP:
+            release_next(PDL)
+            _write_rows(
+                *(x, x_stride, x_scale, scale_row_stride, scale_block_stride, T, (1 << T) - 1),
+                *(program * STRIP, _outputs_from(program * STRIP)),
+                *(shared_gate, shared_up, None, shared_between, None, shared_table),
+                *(SHARED_LOAD, SHARED_DECODE, SHARED_ROW_FACTOR, SHARED_CODEC, SHARED),
+            )
+            return
+        program -= SHARED.intermediate // STRIP
+    STRIPS: gl.constexpr = LAYER.intermediate // STRIP
+    first_output = program % STRIPS * STRIP
+    strip = first_output, _outputs_from(first_output)
+    pass_on(PDL)  # down reads the list of experts early
+    entry = gl.load(active.entries + 1 + program // STRIPS)
+    if entry == 0:
+        return
+    _write_rows(
+        *(x, x_stride, x_scale, scale_row_stride, scale_block_stride, T, entry),
+        *strip,
+        *(gate, up, active, between, factors, table),
+        *(LOAD, DECODE, ROW_FACTOR, CODEC, LAYER),
+    )
+
+
+@gluon.jit
+def _outputs_from(first: gl.tensor) -> gl.tensor:
+    return first + gl.arange(0, STRIP, gl.SliceLayout(1, gl.SliceLayout(0, totals_layout(gl.num_warps()))))[:, None]
+
+
+@gluon.jit
+def _write_rows(
+    x: gl.tensor,
+    x_stride: gl.tensor,
+    x_scale: gl.tensor,
+    scale_row_stride: gl.tensor,
+    scale_block_stride: gl.tensor,
+    T: gl.tensor,
+    entry: gl.tensor,
+    first_output: gl.tensor,
+    output: gl.tensor,
+    gate: FlatMatrix,
+    up: FlatMatrix,
+    active: ActiveExperts,
+    between: gl.tensor,
+    factors: gl.tensor,
+    table: gl.tensor,
+    LOAD: gl.constexpr,
+    DECODE: gl.constexpr,
+    ROW_FACTOR: gl.constexpr,
+    CODEC: gl.constexpr,
+    LAYER: gl.constexpr,
+) -> None:
+    """A strip of one expert's intermediate rows, and the route weight that goes with each."""
     ITEMS: gl.constexpr = gl.num_warps()
     SUMS: gl.constexpr = sums_layout(ITEMS)
     INPUTS: gl.constexpr = operand_layout(1, ITEMS, CODEC.k_width)
     RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
-    STRIPS: gl.constexpr = LAYER.intermediate // STRIP
     BLOCKS: gl.constexpr = (LAYER.hidden + ITEM_K - 1) // ITEM_K
-    first_output = gl.program_id(0) % STRIPS * STRIP
-    output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     item = item_numbers()
-    pass_on(PDL)  # down reads the list of experts early
-    entry = gl.load(active.entries + 1 + gl.program_id(0) // STRIPS)
-    if entry == 0:
-        return
-
     expert = expert_of(entry)
     strip = expert + 0 * item, first_output + 0 * item
     up_weights = LOAD(up, *strip, item, item < BLOCKS, LAYER.hidden, CODEC)
@@ -57,7 +115,7 @@ def streamed_up(
     if LAYER.gated:
         gate_terms = load_row_terms(gate, expert, output, LAYER.hidden, ROW_FACTOR, CODEC)
     row, chose = row_of(entry, token)
-    if first_output == 0:
+    if factors is not None and first_output == 0:
         gl.store(factors + row, _route_weight(active, expert, token, chose, LAYER.top_k), chose)
 
     gate_sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
@@ -119,6 +177,14 @@ def streamed_down(
     CODEC: gl.constexpr,
     LAYER: gl.constexpr,
     PDL: gl.constexpr,
+    shared_between: gl.tensor,
+    shared_scale: Strided,
+    shared_down: FlatMatrix,
+    SHARED_LOAD: gl.constexpr,
+    SHARED_DECODE: gl.constexpr,
+    SHARED_ROW_FACTOR: gl.constexpr,
+    SHARED_CODEC: gl.constexpr,
+    SHARED: gl.constexpr,
 ) -> None:
     """Runs along the inputs of every active expert as if they were one matrix, so nothing is left to combine."""
     ITEMS: gl.constexpr = gl.num_warps()
@@ -127,14 +193,26 @@ def streamed_down(
     RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
     BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
     first_output = gl.program_id(0) * STRIP
-    output = first_output + gl.arange(0, STRIP, gl.SliceLayout(1, RESULT))[:, None]
+    output = _outputs_from(first_output)
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
     experts = gl.load(active.entries)
+    if SHARED is not None:
+        shared_sums, shared_weights, shared_terms = _begin_shared(
+            *(shared_between, shared_scale, shared_down, first_output, T),
+            *(SHARED_LOAD, SHARED_DECODE, SHARED_ROW_FACTOR, SHARED_CODEC, SHARED, PDL),
+        )
     entry, row_factor, weights = _load_items(down, active, 0, experts, first_output, LOAD, ROW_FACTOR, CODEC, LAYER)
     extra = _extras(down, active, addend, status, output, token, T, LAYER)
+    if SHARED is not None and shared_down.bias is not None:
+        bias = load_bias(shared_down, gl.to_tensor(0), output, True).to(gl.float32)
+        extra += bias * _shared_weight(shared_scale if SHARED.weigh_bias else None, token, T)
 
     await_previous(PDL)
     sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
+    if SHARED is not None:
+        LAST: gl.constexpr = (SHARED.intermediate - 1) // (ITEM_K * ITEMS) * ITEMS
+        shared_sums += _shared_turn(shared_weights, shared_between, LAST, T, SHARED_DECODE, SHARED_CODEC, SHARED)
+        sums = shared_sums * (shared_terms[0] * as_factor(shared_terms[1], SHARED_CODEC))
     for first in range(0, experts * BLOCKS, ITEMS):
         block = (first + item_numbers()) % BLOCKS
         row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
@@ -148,6 +226,68 @@ def streamed_down(
         weights = loaded
     target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
     gl.store(target, add_up(sums) + extra, token < T)
+
+
+@gluon.jit
+def _begin_shared(
+    between: gl.tensor,
+    scale: Strided,
+    down: FlatMatrix,
+    first_output: gl.tensor,
+    T: gl.tensor,
+    LOAD: gl.constexpr,
+    DECODE: gl.constexpr,
+    ROW_FACTOR: gl.constexpr,
+    CODEC: gl.constexpr,
+    LAYER: gl.constexpr,
+    PDL: gl.constexpr,
+) -> gl.tuple:
+    """All the shared expert's turns but its last: their sums, the last one's weights, and what multiplies the sums.
+
+    The routed experts' first turn is loaded next. Registers would not hold it throughout.
+    """
+    ITEMS: gl.constexpr = gl.num_warps()
+    SUMS: gl.constexpr = sums_layout(ITEMS)
+    BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
+    item = item_numbers()
+    strip = 0 * item, first_output + 0 * item
+    weights = LOAD(down, *strip, item, item < BLOCKS, LAYER.intermediate, CODEC)
+    sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
+    if BLOCKS > ITEMS:
+        await_previous(PDL)
+        for first in range(ITEMS, BLOCKS, ITEMS):
+            sums += _shared_turn(weights, between, first - ITEMS, T, DECODE, CODEC, LAYER)
+            weights = LOAD(down, *strip, first + item, first + item < BLOCKS, LAYER.intermediate, CODEC)
+    row_factor = 1.0
+    if CODEC.row_factors:
+        row_factor = ROW_FACTOR(down, gl.to_tensor(0), first_output + along(STRIP, 1, SUMS), LAYER.intermediate, CODEC)
+    weight = _shared_weight(scale, along(TOKENS, 2, SUMS), T)
+    return sums, weights, (weight, row_factor)
+
+
+@gluon.jit
+def _shared_turn(
+    weights: gl.tuple,
+    between: gl.tensor,
+    first: gl.tensor,
+    T: gl.tensor,
+    DECODE: gl.constexpr,
+    CODEC: gl.constexpr,
+    LAYER: gl.constexpr,
+) -> gl.tensor:
+    INPUTS: gl.constexpr = operand_layout(1, gl.num_warps(), CODEC.k_width)
+    block, token = first + item_numbers(), along(TOKENS, 2, INPUTS)
+    present = per_item(block * ITEM_K < LAYER.intermediate, INPUTS) & (token < T)
+    inputs = load_inputs(between + token * LAYER.intermediate, present, block, LAYER.intermediate)
+    return multiply(weights, inputs, DECODE, CODEC)
+
+
+@gluon.jit
+def _shared_weight(scale: Strided, token: gl.tensor, T: gl.tensor) -> gl.tensor:
+    weight = 1.0
+    if scale is not None:
+        weight = gl.load(scale.data + token.to(gl.int64) * scale.column_stride, token < T, 0.0).to(gl.float32)
+    return weight
 
 
 @gluon.jit
@@ -186,7 +326,7 @@ def _extras(
     T: gl.tensor,
     LAYER: gl.constexpr,
 ) -> gl.tensor:
-    """What is added to the products: biases, the shared expert's result, and strict mode's NaN."""
+    """What is added to the products: biases, the addend, and strict mode's NaN."""
     extra = gl.zeros_like(output + token).to(gl.float32)
     if down.bias is not None or status is not None:
         for slot in gl.static_range(gl.constexpr(LAYER.top_k)):

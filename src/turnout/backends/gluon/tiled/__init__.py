@@ -1,5 +1,6 @@
 """The path for all but the smallest batches: routes are sorted by expert, and multiplied in tiles."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,9 +13,11 @@ from ....weights import Rows, gate_and_up
 from ... import Layer, Matmul, Numerics, Term
 from ...common.combine import combine
 from ...common.launch import launch
+from ...common.numerics import wide_dtype
 from ...common.quantize import BLOCK, empty_rows, quantize_by_row, quantize_into
 from ...common.sorting import counts_bytes, route_and_plan
 from ...common.unrouted import fill_unrouted
+from ..formats import DECODERS
 from ..inputs import contiguous, needs_copy, readable
 from ..operands import flat_matrix
 from .queue import clear_ticket
@@ -35,7 +38,13 @@ class TiledKernel(Protocol):
     def run_gemms(
         self, gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, narrow: bool, gpu: Gpu
     ) -> None:
-        """`matrices` are the first GEMM's low and high halves, then the second GEMM's weight if there is one."""
+        """`matrices` are the first GEMM's low and high halves, then the second GEMM's weight if there is one.
+
+        A module that sets `TAKES_SHARED` also takes one of two keywords, and a worklist without bounds:
+
+        - `shared`, a `Chain` like the routed experts', for the tokens in order.
+        - `beside`: the launch before is of this kernel too, and this one needs nothing that it writes.
+        """
 
 
 class _Input(NamedTuple):
@@ -45,36 +54,122 @@ class _Input(NamedTuple):
     factor: Any = None  # for each whole row
 
 
+class Chain(NamedTuple):
+    """The GEMMs of one launch, for the routed experts or for the shared one."""
+
+    gemms: tuple[Gemm, ...]
+    matrices: tuple[Rows, ...]  # as `run_gemms` takes them
+
+
 def forward(kernel: TiledKernel, layer: Layer) -> None:
     experts, gpu, numerics, narrow = layer.experts, layer.gpu, _numerics(kernel, layer), is_narrow(kernel, layer)
     assert gpu is not None
-    local, hidden, intermediate = experts.down.shape
+    place, local = takes_shared(kernel, layer) if layer.runs_shared else None, experts.num_experts
     x = _first_input(layer, numerics)
-    counters = x.rows.new_empty(2 + local, dtype=torch.int32)
+    inputs = [(x, numerics)]
+    if place == "beside" and not _reads_alike(numerics, other := _apart(kernel, layer)[1]):
+        inputs.append((_first_input(layer.shared_alone(), other), other))
+    counters = x.rows.new_empty(2 + local + 2 * (place == "beside"), dtype=torch.int32)
     routing, plan = route_and_plan(layer.routing, local, experts.placement, gpu, counters)
-    if _quantizes_blocks(layer, numerics):
-        quantize_into(layer.x, x.rows, x.scale, gpu, beside_sort=True)
-    routes, terms = plan.routes.shape[0], numerics.terms
-    scale = x.scale.new_empty((routes, -(-intermediate // BLOCK))) if numerics.scaled == "block" else None
-    between = _Input(x.rows.new_empty((routes, terms * intermediate), dtype=_unscaled_dtype(numerics)), scale, terms)
-    parts = x.rows.new_empty((routes, hidden), dtype=numerics.outputs)
+    for each, its_numerics in inputs:  # of two that differ, at most one is in blocks
+        if _quantizes_blocks(layer, its_numerics):
+            quantize_into(layer.x, each.rows, each.scale, gpu, beside_sort=True)
 
+    (tokens, top_k), weight_at, inside = plan.rows.shape, _WEIGHT_AT[experts.weight_on], place == "inside"
+    weights = contiguous(routing.weights) if weight_at else None
+    work = Worklist(plan.offsets, plan.routes, weights, counters, 1, local, plan.routes.shape[0], top_k)
+    chains = [_chain(layer, x, work.rows, numerics, weight_at, gather=True, with_shared=inside)]
+    parts, shared, beside = chains[0].gemms[1].out, None, place == "beside"
+    if inside:
+        chains.append(_chain(layer.shared_alone(), x, tokens, numerics, weight_at, gather=True, with_shared=True))
+        shared = chains[1].gemms[1].out
+    elif beside:
+        shared = _start_shared(kernel, layer, inputs[-1][0], counters[2 + local :])
+    if numerics.scaled == "row":  # a row's scale is known only once all of its tiles are done
+        _run(kernel, [Chain(gemms[:1], matrices[:2]) for gemms, matrices in chains], work, narrow, gpu, beside)
+        chains = [_second_alone(*each, numerics, gpu) for each in zip(chains, (plan.offsets[-1:], None), strict=False)]
+        work, beside = work._replace(counters=counters[1:]), False
+    _run(kernel, chains, work, narrow, gpu, beside)
+    combine(parts, plan, routing, layer, shared=shared)
+
+
+def _start_shared(kernel: TiledKernel, layer: Layer, x: _Input, counters: torch.Tensor) -> torch.Tensor:
+    """Gives its rows. The routed experts' launch must follow at once, as it would overtake any other."""
+    assert layer.gpu is not None
+    alone, scale, tokens, (narrow, numerics) = (
+        layer.shared_alone(),
+        layer.shared_scale,
+        x.rows.shape[0],
+        _apart(kernel, layer),
+    )
+    weights = contiguous(scale[:, None]) if scale is not None and _weighs_inside(layer) else None
+    weight_at = None if weights is None else _WEIGHT_AT[alone.experts.weight_on]
+    chain = _chain(alone, x, tokens, numerics, weight_at, gather=False, with_shared=False)
+    kernel.run_gemms(*chain, Worklist(None, None, weights, counters, 0, 1, tokens, 1), narrow, layer.gpu)
+    return chain.gemms[1].out
+
+
+def _chain(
+    layer: Layer, x: _Input, rows: int, numerics: Numerics, weight_at: str | None, *, gather: bool, with_shared: bool
+) -> Chain:
+    """Both GEMMs, with new memory for their results."""
+    experts, terms, (_, hidden, intermediate) = layer.experts, numerics.terms, layer.experts.down.shape
+    scale = x.scale.new_empty((rows, -(-intermediate // BLOCK))) if numerics.scaled == "block" else None
+    between = _Input(x.rows.new_empty((rows, terms * intermediate), dtype=_unscaled_dtype(numerics)), scale, terms)
+    parts = x.rows.new_empty((rows, hidden), dtype=numerics.outputs)
     (gate, up), down = gate_and_up(experts), Rows(experts.down)
-    weight_at, round_to_bf16 = _WEIGHT_AT[experts.weight_on], experts.rounding == "deepseek_v4"
-    fusion = Fusion(x.terms, terms, experts.activation, gate is not None, weight_at, round_to_bf16, gather=True)
+    plain = Fusion(terms, round_to_bf16=experts.rounding == "deepseek_v4", with_shared=with_shared)
+    fusion = replace(plain, terms_in=x.terms, terms_out=terms, gather=gather)
+    fusion = replace(fusion, activation=experts.activation, gated=gate is not None, weight_at=weight_at)
     first = _gemm(x, gate or up, up, intermediate, between.rows, scale, fusion)
     first = first._replace(table=experts.activation_table, kept=layer.kept)
-    weights = contiguous(routing.weights) if weight_at else None
-    work = Worklist(plan.offsets, plan.routes, weights, counters, 1, local, routes, plan.rows.shape[1])
-    gemms, matrices = (first,), (gate or up, up)
-    if numerics.scaled == "row":  # a row's scale is known only once all of its tiles are done
-        kernel.run_gemms(gemms, matrices, work, narrow, gpu)
-        codes, factors = quantize_by_row(between.rows, None, numerics.intermediate, gpu, plan.offsets[-1:])
-        between, work = _Input(codes, factor=factors), work._replace(counters=counters[1:])
-        gemms, matrices = (), (down,)
-    second = _gemm(between, down, down, hidden, parts, None, Fusion(terms, round_to_bf16=round_to_bf16))
-    kernel.run_gemms((*gemms, second), (*matrices, down), work, narrow, gpu)
-    combine(parts, plan, routing, layer)
+    return Chain((first, _gemm(between, down, down, hidden, parts, None, plain)), (gate or up, up, down))
+
+
+def _second_alone(chain: Chain, end: torch.Tensor | None, numerics: Numerics, gpu: Gpu) -> Chain:
+    """Once the first has run: on its rows before `end`, each with a scale."""
+    second, down = chain.gemms[1], chain.matrices[2]
+    codes, factors = quantize_by_row(second.x, None, numerics.intermediate, gpu, end)
+    return Chain((second._replace(x=codes, x_stride=codes.stride(0), x_factor=factors),), (down, down))
+
+
+def _run(kernel: TiledKernel, chains: list[Chain], work: Worklist, narrow: bool, gpu: Gpu, beside: bool) -> None:
+    options: dict[str, Any] = {"shared": chains[1]} if len(chains) > 1 else {"beside": True} if beside else {}
+    kernel.run_gemms(*chains[0], work, narrow, gpu, **options)
+
+
+def takes_shared(kernel: TiledKernel, layer: Layer) -> str | None:
+    if not getattr(kernel, "TAKES_SHARED", False):
+        return None
+    is_alike = _compiled_for(layer) == _compiled_for(layer.shared_alone())
+    if is_alike and layer.experts.activation_table is None and not _weighs_inside(layer):
+        return "inside"
+    return None if _apart(kernel, layer)[1].scaled == "row" else "beside"
+
+
+def _weighs_inside(layer: Layer) -> bool:
+    """Whether the shared expert has a scale that cannot wait for `combine`."""
+    return layer.shared_scale is not None and layer.shared_alone().experts.weight_on != "output"
+
+
+def _compiled_for(layer: Layer) -> tuple[Any, ...]:
+    """All that a tile cannot choose at run time."""
+    experts, (gate, up) = layer.experts, gate_and_up(layer.experts)
+    weights = (gate or up).weight, up.weight, experts.down
+    dtypes = [{name: tensor.dtype for name, tensor in weight.tensors().items()} for weight in weights]
+    codec = DECODERS[experts.down.format].codec(experts.down, wide_dtype(layer))
+    form = experts.activation, gate is None, experts.rounding, experts.activation_table is None
+    return experts.down.format, codec, dtypes, form
+
+
+def _apart(kernel: TiledKernel, layer: Layer) -> tuple[bool, Numerics]:
+    """For the shared expert in a launch of its own: whether that is narrow, and its numerics."""
+    narrow = layer.x.shape[0] <= kernel.FEW_ROWS and not layer.batch_invariant
+    return narrow, kernel.numerics(layer.shared_alone(), narrow)
+
+
+def _reads_alike(first: Numerics, second: Numerics) -> bool:
+    return (first.x, first.scaled, first.terms) == (second.x, second.scaled, second.terms)
 
 
 def grouped_mm(kernel: TiledKernel, matmul: Matmul, lora: tuple[Term, ...] = (), transposed: bool = False) -> None:
@@ -104,7 +199,16 @@ def grouped_mm(kernel: TiledKernel, matmul: Matmul, lora: tuple[Term, ...] = (),
 
 
 def scratch_bytes(kernel: TiledKernel, layer: Layer) -> int:
-    x, numerics, (local, hidden, intermediate) = layer.x, _numerics(kernel, layer), layer.experts.down.shape
+    numerics = _numerics(kernel, layer)
+    routed = _scratch_bytes(layer, numerics, top_k_of(layer.routing))
+    if not layer.runs_shared:
+        return routed
+    is_inside = takes_shared(kernel, layer) == "inside"
+    return routed + _scratch_bytes(layer.shared_alone(), numerics if is_inside else _apart(kernel, layer)[1], 1)
+
+
+def _scratch_bytes(layer: Layer, numerics: Numerics, top_k: int) -> int:
+    x, (local, hidden, intermediate) = layer.x, layer.experts.down.shape
 
     def row_bytes(values: int, dtype: torch.dtype) -> int:
         return numerics.terms * values * dtype.itemsize + 4 * -(-values // BLOCK) * bool(numerics.scaled)
@@ -117,7 +221,7 @@ def scratch_bytes(kernel: TiledKernel, layer: Layer) -> int:
     per_route += 20  # the routing and the plan
     if numerics.scaled == "row":
         per_route += intermediate * _unscaled_dtype(numerics).itemsize
-    routes = len(x) * top_k_of(layer.routing)
+    routes = len(x) * top_k
     return len(x) * per_token + routes * per_route + counts_bytes(routes, local) + 8 * local + _SPACING
 
 

@@ -1,7 +1,7 @@
 """The queue of tiles that all blocks share. It holds every tile of the first GEMM, then every tile of the second.
 
 A tile depends only on lower tickets, and a ticket is only ever held by a running block, so no block waits for work
-that has not started.
+that has not started. In each GEMM the shared expert's tiles come first, as they may be the longest.
 """
 
 from triton.experimental import gluon
@@ -31,8 +31,11 @@ def _window(work: Worklist, first: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """Each expert's first sorted row and its number of rows."""
     expert = first + gl.arange(0, WINDOW, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))  # each warp has all
     at, exists = expert + work.lead, expert < work.experts
-    start = gl.maximum(gl.load(work.bounds + at - 1, exists & (at > 0), 0), 0)
-    end = gl.minimum(gl.load(work.bounds + at, exists, 0), work.rows)
+    if work.bounds is None:
+        start, end = gl.zeros_like(at), gl.where(exists, work.rows, 0)
+    else:
+        start = gl.maximum(gl.load(work.bounds + at - 1, exists & (at > 0), 0), 0)
+        end = gl.minimum(gl.load(work.bounds + at, exists, 0), work.rows)
     return start, gl.maximum(end, start) - start
 
 
@@ -59,13 +62,31 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def count_shared_tiles(work: Worklist, shared: Gemm, CHUNKS: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(work.rows // work.per_input_row, CHUNKS * CHUNK) * column_tiles(shared, HALF)
+
+
+@gluon.jit
 def locate(
-    work: Worklist, item: gl.tensor, gemm: Gemm, P: gl.constexpr, CHUNKS: gl.constexpr, HALF: gl.constexpr
+    work: Worklist,
+    item: gl.tensor,
+    gemm: Gemm,
+    P: gl.constexpr,
+    CHUNKS: gl.constexpr,
+    HALF: gl.constexpr,
+    shared: Gemm = None,
 ) -> WorkTile:
-    """An expert's rows are cut into tiles of nearly equal width, since a narrow tile loads as many weights."""
-    columns = column_tiles(gemm, HALF)
-    expert, before, first_row, rows = _find_expert(work, item // columns, CHUNKS)
-    column = item - before * columns
+    """An expert's rows are cut into tiles of nearly equal width, since a narrow tile loads as many weights.
+
+    The `shared` expert's tiles are the items below 0.
+    """
+    if gemm.fusion.with_shared and item < 0:
+        columns, column = column_tiles(shared, HALF), item + count_shared_tiles(work, shared, CHUNKS, HALF)
+        expert, first_row, rows = work.experts, 0, work.rows // work.per_input_row
+    else:
+        columns = column_tiles(gemm, HALF)
+        expert, before, first_row, rows = _find_expert(work, item // columns, CHUNKS)
+        column = item - before * columns
     tiles = gl.cdiv(rows, CHUNKS * CHUNK)
     if tiles > 1:
         tallest = gl.cdiv(tiles, gl.cdiv(tiles, BAND))

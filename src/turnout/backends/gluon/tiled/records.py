@@ -36,6 +36,7 @@ class Fusion:
     scatter: bool = False  # outputs are in route order
     transposed: bool = False  # the GEMM's inputs are a quantised weight's outputs; nothing follows the product
     ranks: tuple[int, ...] = ()  # of the GEMM's lora; multiples of 16
+    with_shared: bool = False  # the queue has the shared expert's tiles too
 
 
 class LoraTerm(NamedTuple):
@@ -68,7 +69,7 @@ class Gemm(NamedTuple):
 
 
 class Worklist(NamedTuple):
-    bounds: Any  # the sorted row at which each expert ends, after `lead` other entries
+    bounds: Any  # the sorted row at which each expert ends, after `lead` other entries; None if one has them all
     routes: Any
     weights: Any  # contiguous, in route order
     counters: Any  # zeros: the next ticket, then each expert's finished tiles of the first GEMM
@@ -85,6 +86,12 @@ class WorkTile(NamedTuple):
     first_row: Any
     rows: Any
     siblings: Any  # the tiles that share this expert's rows out, this one among them
+
+
+@gluon.jit
+def is_shared(tile: WorkTile, work: Worklist) -> gl.tensor:
+    """The shared expert is numbered after the others. Its rows are the tokens in order, in tensors of its own."""
+    return tile.expert == work.experts
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from ....common.numerics import weights_of
 from ..formats import LOOPS
 from .kernel import run_gemms
 
-FEW_ROWS = 24
+FEW_ROWS, TAKES_SHARED = 24, True
 
 
 def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:

@@ -6,7 +6,8 @@ Compiling takes as long as the code is. So both GEMMs share the loop of each wid
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, count
+from ...intrinsics import either
+from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, count, is_shared
 from ..pipeline.accumulators import SHARE, as_chunks
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
 from ..pipeline.records import HALF_N, Mailbox, Ring, Tiling
@@ -33,6 +34,7 @@ def consume_tiles(
     mail: Mailbox,
     ring: Ring,
     gemms: gl.tuple,
+    shared: gl.tuple,
     work: Worklist,
     row_max: gl.shared_memory_descriptor,
     MULTIPLY: gl.constexpr,
@@ -46,7 +48,7 @@ def consume_tiles(
     for P in gl.static_range(0, GEMMS, ALIKE):
         while await_gemm(mail, turn) < P + ALIKE:
             tile = read(mail, turn)
-            steps = gl.cdiv(gl.where(tile.gemm == 0, gemms[0].inputs, gemms[GEMMS - 1].inputs), TILING.block_k)
+            steps = _count_steps(tile, either(is_shared(tile, work), shared, gemms), TILING)
             steps = gl.maximum(steps, 1)  # a path around the loop would cost a second set of zeros
             for i in gl.static_range(len(TILING.block_ms)):
                 if _begins_a_family(TILING, i):
@@ -56,10 +58,25 @@ def consume_tiles(
                         await_signal(mail.described, turn)
                         for Q in gl.static_range(P, P + ALIKE):
                             if ALIKE == 1 or tile.gemm == Q:
-                                _finish_tile(sums, mail, turn, tile, gemms[Q], work, row_max, TILING, GROUP)
+                                _finish_tile(
+                                    sums,
+                                    mail,
+                                    turn,
+                                    tile,
+                                    either(is_shared(tile, work), shared, gemms)[Q],
+                                    work,
+                                    row_max,
+                                    TILING,
+                                    GROUP,
+                                )
             signal(mail.finished, turn)
             step += steps
             turn += 1
+
+
+@gluon.jit
+def _count_steps(tile: WorkTile, gemms: gl.tuple, TILING: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(gl.where(tile.gemm == 0, gemms[0].inputs, gemms[count(gemms.type) - 1].inputs), TILING.block_k)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from ....common.quantize import scale_for
 from ...intrinsics import run
 from ...operands import FlatMatrix
 from ...tiled.queue import routes_of
-from ...tiled.records import Gemm, Worklist, WorkTile
+from ...tiled.records import Gemm, Worklist, WorkTile, is_shared
 from ..pipeline.accumulators import SHARE
 from ..pipeline.records import HALF_N, Mailbox
 from ..pipeline.ring import swizzled
@@ -38,7 +38,11 @@ def finish(
     weight = None
     if FUSION.weight_at is not None:
         row = ROW + gl.arange(0, low.shape[0], gl.SliceLayout(1, low.type.layout))
-        weight = gl.load(work.weights + routes_of(work, tile, row)).to(gl.float32)[:, None]
+        if FUSION.with_shared:  # whose rows weigh 1 here
+            weight = gl.load(work.weights + routes_of(work, tile, row), ~is_shared(tile, work), 1.0)
+        else:
+            weight = gl.load(work.weights + routes_of(work, tile, row))
+        weight = weight.to(gl.float32)[:, None]
     low = _project(low, weight, mail, 2 * (turn & 1), COLUMN, gemm.low, FUSION, TILING.codec.row_factors)
     high = _project(high, weight, mail, 2 * (turn & 1) + 1, COLUMN, gemm.high, FUSION, TILING.codec.row_factors)
     if gemm.kept is not None:

@@ -7,6 +7,7 @@ barrier of all the threads concerned lies between each store and its loads; mail
 """
 
 from dataclasses import replace
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,14 +15,15 @@ from triton.experimental.gluon import language as gl
 from .....device import Gpu
 from .....weights import Rows
 from ....common.launch import launch
-from ....common.pdl import chained, pass_on
+from ....common.pdl import await_previous, chained, pass_on, release_fenced
 from ...formats import DECODERS
 from ...inputs import is_input_major
+from ...tiled import Chain
 from ...tiled.records import CHUNK, Gemm, Worklist, count
 from ..dgrad import DGRAD_LOOPS
-from ..formats import LOOPS
+from ..formats import LOOPS, TileLoop
 from ..pipeline.mailbox import PLAIN, allocate_mailbox
-from ..pipeline.records import HALF_N
+from ..pipeline.records import HALF_N, Tiling
 from ..pipeline.rewrites import with_rewrites
 from ..pipeline.ring import allocate_ring
 from .consumer import consume_tiles
@@ -49,12 +51,22 @@ def hopper_tiled_gemm(
     DECODE: gl.constexpr,
     ROW_FACTOR: gl.constexpr,
     TILING: gl.constexpr,
+    shared_low: gl.base_value,
+    shared_high: gl.base_value,
+    shared_down: gl.base_value,
+    shared: gl.tuple,
+    BESIDE: gl.constexpr,
 ) -> None:
     """Descriptors, and numbers that must not cause a new compilation, only work as arguments of their own."""
     _run_roles(
         gemms,
         ((low, high), (down, down)),
         ((scale_row_stride, scale_block_stride), (gl.cdiv(gemms[0].outputs, HALF_N), 1)),
+        shared,
+        None if shared_low is None else ((shared_low, shared_high), (shared_down, shared_down)),
+        None
+        if shared_low is None
+        else ((scale_row_stride, scale_block_stride), (gl.cdiv(shared[0].outputs, HALF_N), 1)),
         Worklist(arrays[0], arrays[1], arrays[2], arrays[3], lead, experts, rows, per_input_row),
         ALLOCATE,
         LOAD_SCALES,
@@ -62,6 +74,7 @@ def hopper_tiled_gemm(
         DECODE,
         ROW_FACTOR,
         TILING,
+        BESIDE,
     )
 
 
@@ -70,6 +83,9 @@ def _run_roles(
     gemms: gl.tuple,
     descriptors: gl.tuple,
     scale_strides: gl.tuple,
+    shared: gl.tuple,
+    shared_descriptors: gl.tuple,
+    shared_strides: gl.tuple,
     work: Worklist,
     ALLOCATE: gl.constexpr,
     LOAD_SCALES: gl.constexpr,
@@ -77,27 +93,40 @@ def _run_roles(
     DECODE: gl.constexpr,
     ROW_FACTOR: gl.constexpr,
     TILING: gl.constexpr,
+    BESIDE: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = gemms[0].x.dtype.element_ty
     weights, weight_scales = ALLOCATE(DTYPE, TILING)
     ring = allocate_ring(weights, weight_scales, DTYPE, gemms[count(gemms.type) - 1].fusion.terms_in, TILING)
     mail = allocate_mailbox(TILING.block_ms[-1] // CHUNK)
     row_max = gl.allocate_shared_memory(gl.float32, [2, HALF_N], PLAIN)
-    pass_on(True)  # combine reads the plan early
+    if BESIDE:  # the launch before has passed on all that this one reads, and its blocks leave as its queue empties
+        release_fenced(True)
+    else:
+        pass_on(True)  # combine reads the plan early
     gl.warp_specialize(
         [
-            (consume_tiles, (mail, ring, gemms, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(0))),
-            (consume_tiles, (mail, ring, gemms, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(1))),
-            (produce_tokens, (mail, ring, gemms, scale_strides, work, TILING)),
-            (produce_weights, (mail, ring, gemms, descriptors, LOAD_SCALES, TILING)),
-            (schedule, (mail, gemms, work, ROW_FACTOR, TILING)),
+            (consume_tiles, (mail, ring, gemms, shared, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(0))),
+            (consume_tiles, (mail, ring, gemms, shared, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(1))),
+            (produce_tokens, (mail, ring, gemms, scale_strides, shared, shared_strides, work, TILING)),
+            (produce_weights, (mail, ring, gemms, descriptors, shared, shared_descriptors, work, LOAD_SCALES, TILING)),
+            (schedule, (mail, gemms, shared, work, ROW_FACTOR, TILING)),
         ],
         [4, 2, 1, 1],
         [232, 40, 40, 40],
     )
+    await_previous(BESIDE)  # so that this launch ends after that one
 
 
-def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, narrow: bool, gpu: Gpu) -> None:
+def run_gemms(
+    gemms: tuple[Gemm, ...],
+    matrices: tuple[Rows, ...],
+    work: Worklist,
+    narrow: bool,
+    gpu: Gpu,
+    shared: Chain | None = None,
+    beside: bool = False,
+) -> None:
     weight, x, x_scale = matrices[0].weight, gemms[0].x, gemms[0].x_scale
     decoder, loop = DECODERS[weight.format], LOOPS[weight.format]
     codec, decode = decoder.codec(weight, x.dtype), decoder.decode
@@ -108,18 +137,25 @@ def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklis
     tiling = replace(loop.tiling(narrow, x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
     if is_input_major(matrices[0].weight):
         tiling = replace(tiling, input_major=True, burst=1)
-    outputs = gemms[0].outputs, gemms[0].outputs, gemms[-1].outputs
-    descriptors = [loop.describe(rows, each, tiling) for rows, each in zip(matrices, outputs, strict=False)]
     launch(
         hopper_tiled_gemm,
         gpu.multiprocessors,
-        *(descriptors if len(descriptors) == 3 else (*descriptors, None)),
+        *_describe(Chain(gemms, matrices), loop, tiling),
         gemms,
         tuple(work[:4]),
         *work[4:],
         *((0, 0) if x_scale is None else x_scale.stride()),
         *(loop.allocate, loop.load_scales, loop.multiply, decode, decoder.row_factor, tiling),
+        *((None,) * 4 if shared is None else (*_describe(shared, loop, tiling), shared.gemms)),
+        beside,
         num_warps=4,
         maxnreg=168,
         launch_pdl=chained(gpu),
     )
+
+
+def _describe(chain: Chain, loop: TileLoop, tiling: Tiling) -> list[Any]:
+    """Three descriptors, of which the last is None for a lone GEMM."""
+    outputs = chain.gemms[0].outputs, chain.gemms[0].outputs, chain.gemms[-1].outputs
+    descriptors = [loop.describe(rows, each, tiling) for rows, each in zip(chain.matrices, outputs, strict=False)]
+    return descriptors + [None] * (3 - len(descriptors))

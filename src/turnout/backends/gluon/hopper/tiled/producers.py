@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...intrinsics import arrive_after_copies, async_load, load_acquire, opaque, reinterpret, tma_load
-from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, count
+from ...intrinsics import arrive_after_copies, async_load, either, load_acquire, opaque, reinterpret, tma_load
+from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, count, is_shared
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
 from ..pipeline.records import HALF_N, Mailbox, Ring
 from ..pipeline.rewrites import make_policy, note_policy
@@ -17,14 +17,27 @@ NOTICE = gl.constexpr(3)  # steps before a tile's last load at which the next is
 
 @gluon.jit
 def produce_weights(
-    mail: Mailbox, ring: Ring, gemms: gl.tuple, descriptors: gl.tuple, LOAD_SCALES: gl.constexpr, TILING: gl.constexpr
+    mail: Mailbox,
+    ring: Ring,
+    gemms: gl.tuple,
+    descriptors: gl.tuple,
+    shared: gl.tuple,
+    shared_descriptors: gl.tuple,
+    work: Worklist,
+    LOAD_SCALES: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> None:
     """One warp. TMA fills what lies beyond a matrix with zeros, so no size has to be a multiple of the tile's."""
     turn, step = 0, 0
     for P in gl.static_range(count(gemms.type)):
         while await_gemm(mail, turn) == P:
-            _copy_weights(mail, ring, turn, step, read(mail, turn), gemms[P], descriptors[P], LOAD_SCALES, TILING)
-            step += gl.cdiv(gemms[P].inputs, TILING.block_k)
+            tile, halves = read(mail, turn), descriptors[P]
+            own = is_shared(tile, work)
+            if gemms[P].fusion.with_shared and own:
+                tile = WorkTile(tile.gemm, 0, tile.column, tile.first_row, tile.rows, tile.siblings)
+                halves = shared_descriptors[P]
+            _copy_weights(mail, ring, turn, step, tile, either(own, shared, gemms)[P], halves, LOAD_SCALES, TILING)
+            step += gl.cdiv(either(own, shared, gemms)[P].inputs, TILING.block_k)
             turn += 1
 
 
@@ -73,7 +86,14 @@ def _copy_weights(
 
 @gluon.jit
 def produce_tokens(
-    mail: Mailbox, ring: Ring, gemms: gl.tuple, scale_strides: gl.tuple, work: Worklist, TILING: gl.constexpr
+    mail: Mailbox,
+    ring: Ring,
+    gemms: gl.tuple,
+    scale_strides: gl.tuple,
+    shared: gl.tuple,
+    shared_strides: gl.tuple,
+    work: Worklist,
+    TILING: gl.constexpr,
 ) -> None:
     """Two warps, which copy 16 bytes a thread, as TMA cannot gather."""
     turn, step = 0, 0
@@ -81,11 +101,14 @@ def produce_tokens(
         while await_gemm(mail, turn) == P:
             tile = read(mail, turn)
             await_signal(mail.described, turn)
+            own = is_shared(tile, work)
             if P > 0:
-                while load_acquire(work.counters + 1 + tile.expert) < tile.siblings * column_tiles(gemms[0], HALF_N):
+                columns = column_tiles(either(own, shared, gemms)[0], HALF_N)
+                while load_acquire(work.counters + 1 + tile.expert) < tile.siblings * columns:
                     pass
-            _copy_rows(mail, ring, turn, step, tile, gemms[P], scale_strides[P], TILING)
-            step += gl.cdiv(gemms[P].inputs, TILING.block_k)
+            strides = either(own, shared_strides, scale_strides)[P]
+            _copy_rows(mail, ring, turn, step, tile, either(own, shared, gemms)[P], strides, TILING)
+            step += gl.cdiv(either(own, shared, gemms)[P].inputs, TILING.block_k)
             turn += 1
 
 

@@ -3,10 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...intrinsics import LANES
+from ...intrinsics import LANES, either
 from ...operands import FlatMatrix, as_factor
-from ...tiled.queue import count_row_tiles, locate, take_ticket
-from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, count
+from ...tiled.queue import count_row_tiles, count_shared_tiles, locate, take_ticket
+from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, count, is_shared
 from ..pipeline.mailbox import await_signal, post, signal
 from ..pipeline.records import HALF_N, Mailbox
 
@@ -14,18 +14,27 @@ FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
 
 
 @gluon.jit
-def schedule(mail: Mailbox, gemms: gl.tuple, work: Worklist, ROW_FACTOR: gl.constexpr, TILING: gl.constexpr) -> None:
+def schedule(
+    mail: Mailbox, gemms: gl.tuple, shared: gl.tuple, work: Worklist, ROW_FACTOR: gl.constexpr, TILING: gl.constexpr
+) -> None:
     CHUNKS: gl.constexpr = TILING.block_ms[-1] // CHUNK
+    CODEC: gl.constexpr = gl.constexpr(TILING.codec)
     ticket = take_ticket(work)
     row_tiles = count_row_tiles(work, CHUNKS)
 
     turn, begin, pending = 0, 0, -1  # pending: the expert whose count waits for the tile of the turn before
     for P in gl.static_range(count(gemms.type)):
+        if gemms[P].fusion.with_shared:
+            begin += count_shared_tiles(work, shared[P], CHUNKS, HALF_N)
         end = begin + row_tiles * column_tiles(gemms[P], HALF_N)
         while ticket < end:
-            tile = locate(work, ticket - begin, gemms[P], P, CHUNKS, HALF_N)
+            tile = locate(
+                work, ticket - begin, gemms[P], P, CHUNKS, HALF_N, shared[P] if gemms[P].fusion.with_shared else None
+            )
             post(mail, turn, tile)
-            _describe(mail, turn, tile, gemms[P], work, CHUNKS, ROW_FACTOR, gl.constexpr(TILING.codec))
+            _describe(
+                mail, turn, tile, either(is_shared(tile, work), shared, gemms)[P], work, CHUNKS, ROW_FACTOR, CODEC
+            )
             _retire(mail, turn - 1, work, pending)
             pending = tile.expert if count(gemms.type) > P + 1 else gl.to_tensor(-1)
             await_signal(mail.wanted, turn)  # an earlier ticket could keep work from an idle block
@@ -57,16 +66,21 @@ def _describe(
     CODEC: gl.constexpr,
 ) -> None:
     """Fetches what the tile needs from far away, a turn ahead, so that no other role waits for it."""
-    slot = turn & 1
+    slot, expert = turn & 1, tile.expert
+    if gemm.fusion.with_shared:
+        expert = gl.where(is_shared(tile, work), 0, expert)
     routes = ()
     if gemm.fusion.gather:
         for chunk in gl.static_range(CHUNKS):
             row = gl.minimum(chunk * CHUNK + gl.arange(0, CHUNK, LANES), tile.rows - 1)
-            routes += (gl.load(work.routes + tile.first_row + row),)
+            route = gl.load(work.routes + tile.first_row + row)
+            if gemm.fusion.with_shared:
+                route = gl.where(is_shared(tile, work), (tile.first_row + row) * work.per_input_row, route)
+            routes += (route,)
     if not gemm.fusion.transposed:
         second = tile.column + (0 if gemm.fusion.gated else HALF_N)
-        _describe_half(mail, 2 * slot, tile.expert, tile.column, gemm.low, gemm, ROW_FACTOR, CODEC)
-        _describe_half(mail, 2 * slot + 1, tile.expert, second, gemm.high, gemm, ROW_FACTOR, CODEC)
+        _describe_half(mail, 2 * slot, expert, tile.column, gemm.low, gemm, ROW_FACTOR, CODEC)
+        _describe_half(mail, 2 * slot + 1, expert, second, gemm.high, gemm, ROW_FACTOR, CODEC)
     for chunk in gl.static_range(len(routes)):
         mail.sources.index(slot * CHUNKS + chunk).store(routes[chunk] // work.per_input_row)
     if gemm.x_factor is not None:
