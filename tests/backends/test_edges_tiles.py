@@ -139,7 +139,7 @@ def test_those_are_all_the_ampere_tilings():
         with record() as launches:
             ampere.forward(layer_of(*problem_with(case, counts, META, "ampere"), GPUS[86]))
         chosen |= {each.args[-2] for each in launches if "tiled" in each.name}
-    codecs = Codec(8), Codec(16, takes_fp8=True), Codec(2, lines=2), Codec(2, lines=2, split_scales=True)
+    codecs = Codec(8), Codec(16, takes_fp8=True), Codec(2, lines=2)
     assert chosen == {tiling(narrow, codec) for narrow in (False, True) for codec in codecs}
     assert {width for each in chosen for width in each.block_ms} <= set(EACH_WIDTH)
 

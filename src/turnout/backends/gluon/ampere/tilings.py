@@ -29,12 +29,9 @@ class WarpTiling:
 
 
 def tiling(narrow: bool, codec: Codec) -> WarpTiling:
-    """Registers set the limits. Fewer tokens leave room for more 4-bit weights in flight, to keep memory busy."""
-    deep = 256 if codec.lines else 128
+    """Registers set the limits: at 128 tokens some variants spill. Few tokens leave room for more weights in flight."""
+    deep, is_dense = 256 if codec.lines else 128, not (codec.lines or codec.takes_fp8)
     if narrow:
-        return WarpTiling(8, (8, 16, 32), (deep, deep, 128), 168)
-    if codec.lines and not codec.split_scales:
-        return WarpTiling(32, (32, 64, 96, 128), (deep, deep, 128, 128), 255)
+        return WarpTiling(8, (8, 16, 32), (deep, deep, 128), 255 if is_dense else 168)
     wide = WarpTiling(32, (32, 64, 96), (deep, deep, 128), 255)
-    # Dense weights would otherwise take more from L2 than it can give.
-    return wide if codec.lines or codec.takes_fp8 else replace(wide, num_warps=8, half_n=8 * STRIP)
+    return replace(wide, num_warps=8, half_n=8 * STRIP) if is_dense else wide  # or it takes more than L2 can give
