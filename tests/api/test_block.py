@@ -11,6 +11,7 @@ from support.compiler import GPUS
 from support.pretend import pretend_gpu
 from turnout import LoadedLayer, Placement, Router, reference, testing
 from turnout.backends.common import logits as kernels
+from turnout.backends.common import replay
 from turnout.dispatch import execute
 from turnout.dispatch.calls import result_buffer
 from turnout.dryrun.meta import describe
@@ -30,6 +31,7 @@ def early_tiles(monkeypatch):
     """Every tile, and the unsplit product, within 9 tokens."""
     monkeypatch.setattr(kernels, "TILES", dict(zip((2, 4, 8), kernels.TILES.values(), strict=True)))
     monkeypatch.setattr(kernels, "_MOST_SPLIT", 8)
+    monkeypatch.setattr(replay, "_LIBRARY", replay._Library())  # scripts remember their tiles
 
 
 def random(rows, columns, device, seed, dtype=BF16, gain=1.0):
