@@ -9,7 +9,7 @@ import torch
 import turnout
 from support import hardware
 from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain
-from support.compiler import GPUS
+from support.compiler import B300, GPUS
 from support.hardware import GLUON_BACKENDS
 from turnout import Routing, reference, testing
 from turnout.backends import Layer, Term
@@ -18,6 +18,7 @@ from turnout.backends.common.launch import record
 from turnout.backends.gluon.operands import Codec
 from turnout.backends.triton import layer as triton_layer
 from turnout.backends.triton import tiles, training
+from turnout.backends.triton.formats import mxfp4
 from turnout.convert.prepare import pack
 
 META, H100 = torch.device("meta"), GPUS[90]
@@ -51,12 +52,19 @@ TRITON_CASES = [
     Case("fp8-ungated", "fp8_block", sizes=(0, 512, 512), experts={"layout": "up"}, gain=0.02),
     Case("fp8-32", "fp8_block", sizes=(0, 512, 512), experts={"block": (32, 32)}, gain=0.02),
     *(Case(f"decoded-fp8-{n}", "fp8_block", experts={"block": (n, n)}, options=HIGH, gain=0.02) for n in (16, 32, 128)),
+    Case("fp8-by_channel", "fp8_block", sizes=(0, 512, 512), experts={"block": (1, None)}, gain=0.02),
+    Case("fp8-528", "fp8_block", sizes=(0, 528, 528), gain=0.02),
+    Case("fp8-regular-down", "fp8_block", sizes=(0, 512, 576), gain=0.02),
+    Case("decoded-fp8-272", "fp8_block", sizes=(0, 272, 144), options=HIGH, gain=0.02),
+    Case("decoded-fp8-ungated", "fp8_block", sizes=(0, 256, 256), experts={"layout": "up"}, options=HIGH, gain=0.02),
     Case("mxfp4", "mxfp4", gain=0.02),
+    Case("mxfp4-fp8", "mxfp4", sizes=(0, 512, 512), options={"precision": "fp8"}, gain=0.02),
     Case("mxfp4-input_major", "mxfp4", input_major=True, gain=0.02),
     Case("mxfp4-converted", "mxfp4", FP16, gain=0.5),
     Case("nvfp4", "nvfp4", gain=0.02),
     Case("nvfp4-odd", "nvfp4", sizes=(0, 208, 80), gain=0.02),
     *(Case(f"int4-{n}", "int4", experts={"block": (1, n)}, gain=0.02) for n in (32, 128)),
+    *(Case(f"int4-{n}-fp8_x", "int4", experts={"block": (1, n)}, inputs=("x_scale",)) for n in (32, 128)),
 ]
 TRITON_COUNTS = [[9, 0, 1, 2], [33, 0, 1, 2], [65, 0, 1, 2], [129, 0, 1, 2], [1200, 0, 1, 130]]
 DEPTHS = {
@@ -64,8 +72,11 @@ DEPTHS = {
     "unaligned 16-bit": (32,),
     "scaled 16-bit": (32, 128),
     "scaled 4-bit": (32, 128),
-    "fp8": (32, 64, 128),
-    "decoded fp8": (16, 32, 64, 128),
+    "twice scaled 4-bit": (32, 128),
+    "fp8": (64, 128),
+    "irregular fp8": (32, 64, 128),
+    "decoded fp8": (64, 128),
+    "irregular decoded fp8": (16, 32, 64, 128),
 }
 
 
@@ -90,9 +101,53 @@ def test_those_are_all_the_triton_forward_tiles(gpu, monkeypatch):
     for case, counts in product(TRITON_CASES, TRITON_COUNTS):
         with record():
             triton_backend.forward(layer_of(*problem_with(case, counts, META, "triton"), gpu))
-    kinds = [kind for kind in tiles.KINDS if kind != "fp8" or gpu.capability >= 89]
+    lacking = {"fp8", "irregular fp8"} if gpu.capability < 89 else set()
+    kinds = tiles.KINDS.keys() - lacking - (set() if tiles.has_tcgen05(gpu) else {"e2m1 by fp8"})
     depths = [(kind, depth) for kind in kinds for depth in DEPTHS.get(kind, (128,))]
     assert chosen == {(kind, tile) for kind, depth in depths for tile in tiles._candidates(kind, depth, gpu)}
+
+
+def launched_gemms(problem, routing, gpu):
+    with record() as launches:
+        triton_backend.forward(layer_of(problem, routing, gpu))
+    return [
+        dict(zip(each.kernel.arg_names, each.args, strict=True)) for each in launches if each.name == "grouped_gemm"
+    ]
+
+
+WIDE_CASES = [
+    *(Case(format, format, sizes=(0, 256, 256)) for format in FORMATS),
+    *(Case(format, format, prepared=True) for format in FORMATS if has_packed_form(format)),
+    Case("fp8-high", "fp8_block", sizes=(0, 256, 256), options=HIGH),
+    Case("fp8-by_channel", "fp8_block", sizes=(0, 256, 256), experts={"block": (1, None), "layout": "interleaved"}),
+    Case("mxfp4-fp8", "mxfp4", options={"precision": "fp8"}),
+]
+
+
+@pytest.mark.parametrize("case", WIDE_CASES, ids=str)
+def test_prefill_has_tiles_of_128_tokens_and_sm103_has_those_of_sm100(case, device):
+    problem, routing = problem_with(case, [40], META, "triton")
+    chosen = {
+        capability: [each["TILE"] for each in launched_gemms(problem, routing, gpu)]
+        for capability, gpu in (GPUS | {103: B300}).items()
+    }
+    assert {tile.block_m for each in chosen.values() for tile in each} == {128} and chosen[103] == chosen[100]
+    problem, routing = problem_with(case, [40], device, "triton")
+    problem.check_applied(problem.apply(routing), routing)
+
+
+@pytest.mark.compiled
+@pytest.mark.skipif(GPU.capability < 89, reason="needs FP8")
+@pytest.mark.parametrize("inputs", [(), ("x_scale",)], ids=["bf16", "fp8"])
+def test_blackwells_product_of_mxfp4_and_fp8(inputs, device, monkeypatch):
+    """Another GPU runs the same source with wider operands. No other test has these sizes, so it has no script yet."""
+    monkeypatch.setattr(mxfp4, "has_tcgen05", lambda gpu: True)
+    monkeypatch.setattr(triton_layer, "choose_tile", lambda *args: replace(tiles.choose_tile(*args), num_stages=1))
+    case = Case("mxfp4", "mxfp4", sizes=(0, 544, 416), inputs=inputs, options={"precision": "fp8"})
+    for counts in [9, 0, 1], [130, 0, 40]:
+        problem, routing = problem_with(case, counts, device, "triton")
+        assert {each["x"].dtype for each in launched_gemms(problem, routing, GPU)} == {torch.float8_e4m3fn}
+        problem.check_applied(problem.apply(routing), routing)
 
 
 GLUON_CASES = [

@@ -50,6 +50,10 @@ def test_ampere_kernels(capability, turn):
     assert "ampere_tiled_gemm" in run("compile_survey", capability, "ampere", turn, AMPERE_TURNS)
 
 
+def test_blackwells_prefill_is_on_tcgen05_and_does_not_spill():
+    assert run("compile_blackwell").count("ok") == 8
+
+
 def test_each_check_can_fail():
     found = json.loads(run("faulty_kernels"))
     assert found.pop("sound") == []

@@ -18,11 +18,14 @@ SAMPLE = {
     89: ["fp8-flashinfer"],
     90: ["bf16", "fp8", "mxfp4-prepared"],
 }
+PREFILL = "backends/test_edges_tiles.py::test_prefill_has_tiles_of_128_tokens_and_sm103_has_those_of_sm100"
 OTHERS = {
     90: [
         "backends/test_emulator.py",
         "backends/test_shared_expert.py::test_a_token_of_a_block_does_not_depend_on_its_batch[bf16-hopper]",
         "training/test_gradients.py::test_gluon_kernels[bf16-0-hopper]",
+        "backends/test_edges_tiles.py::test_blackwells_product_of_mxfp4_and_fp8[bf16]",
+        *(f"{PREFILL}[{format}]" for format in ("fp8_block", "mxfp4")),
     ],
 }
 PARENT = """

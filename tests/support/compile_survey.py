@@ -124,7 +124,7 @@ def select(gpu, backend, turn, turns):
 
 def inspect(launch, gpu):
     found = faults(launch, gpu)
-    decodes_mxfp4 = family(launch)[:2] == ("mxfp4", torch.bfloat16)
+    decodes_mxfp4 = family(launch)[:2] == ("mxfp4", torch.bfloat16) and not argument(launch, "TILE").decode_once
     if decodes_mxfp4 and gpu.capability != 100 and stores_to_shared(launch, gpu):  # SM100 has no operands in registers
         found.append("passes decoded weights through shared memory")
     if launch.name == "hopper_tiled_gemm":

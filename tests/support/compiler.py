@@ -25,6 +25,7 @@ GPUS = {
         Gpu("RTX 5090", 120, 170, 101376),
     )
 }
+B300 = GPUS[100]._replace(name="B300", capability=103)  # it has the B200's tiles, so it is left out of the surveys
 
 
 def compile_for(launch, gpu):
@@ -40,11 +41,16 @@ def faults(launch, gpu):
     found = []
     if kernel.metadata.shared > gpu.shared_bytes:
         found.append(f"needs {kernel.metadata.shared} bytes of shared memory, of {gpu.shared_bytes}")
-    if spills := [opcode for loop in main_loops(kernel) for opcode in loop if opcode.startswith(("LDL", "STL"))]:
+    loops = main_loops(kernel) if stack_bytes(kernel) else []  # disassembling takes as long as compiling
+    if spills := [opcode for loop in loops for opcode in loop if opcode.startswith(("LDL", "STL"))]:
         found.append(f"spills in a main loop ({len(spills)} loads and stores)")
     if "wgmma" in kernel.asm["ptx"] and (note := re.search(r"C751[0-5]\b.*", log.getvalue() or assemble(kernel))):
         found.append(f"has serialised wgmma ({note[0]})")
     return found
+
+
+def stack_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage"))[1])
 
 
 def stores_to_shared(launch, gpu):

@@ -149,15 +149,21 @@ def _load_run(
 
 
 def quantize_by_row(
-    x: torch.Tensor, x_scale: torch.Tensor | None, dtype: torch.dtype, gpu: Gpu | None, end: torch.Tensor | None = None
+    x: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    dtype: torch.dtype,
+    gpu: Gpu | None,
+    end: torch.Tensor | None = None,
+    *,
+    in_order: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes in FP8 or fp16, and a factor for each row before `end`, whose width must be a multiple of 16.
 
-    In FP8 the two halves of each 16 values alternate, which is the order in which prepared weights decode to FP8.
+    Unless `in_order`, the two halves of each 16 FP8 values alternate, as they do when prepared weights decode to FP8.
     """
     (rows, size), pdl = x.shape, chained(gpu)
     codes, factors = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, dtype=torch.float32)
     given = as_bytes(x), x.stride(), x_scale, *((0, 0) if x_scale is None else x_scale.stride()), end
-    constants = min(power_of_two(size), _MOST_COLUMNS), dtype == FP8, pdl
+    constants = min(power_of_two(size), _MOST_COLUMNS), dtype == FP8 and not in_order, pdl
     launch(quantize_whole_rows, rows, *given, codes, factors, size, *constants, num_warps=4, launch_pdl=pdl)
     return codes, factors

@@ -17,15 +17,15 @@ from ..common.padding import whole_warps
 from ..common.pdl import chained, pass_on
 from ..common.quantize import BLOCK, scale_into
 from .formats import FORMATS
-from .formats.matrix import WeightLayout, global_scales, matrix_of, readable
-from .mainloop import multiply
+from .formats.matrix import WeightLayout, global_scales, has_row_scales, matrix_of, readable, with_scales_last
+from .mainloop import multiply, wrapped
 from .tiles import Tile
 
 _BAND = tl.constexpr(8)  # token tiles that take turns at the same weights, while those are in L2
 
 
 class Operand(NamedTuple):
-    """Rows of activations, times a scale for each `block` columns if there is one."""
+    """Rows of activations, times a scale for each `block` columns if there is one. A block of 0 is a whole row."""
 
     data: torch.Tensor
     scale: torch.Tensor | None = None
@@ -107,23 +107,27 @@ def grouped_gemm(
     tile, strip = split_place(tl.program_id(0) - first_tile * strips, tl.cdiv(end - begin, TILE.block_m), strips)
     row = begin + tile * TILE.block_m + tl.arange(0, TILE.block_m)
     live = row < end
-    route = row if routes is None else tl.load(routes + row, live, 0)
+    loaded = live
+    if TILE.tokens_first and TILE.is_wide:  # the last row repeats, as masks would take registers
+        row, loaded = tl.minimum(row, end - 1), tl.full(row.shape, True, tl.int1)
+    route = row if routes is None else tl.load(routes + row, loaded, 0)
     source = (route // routes_per_row if FORM.gather else row).to(tl.int64)
     if x_scale is not None:
         x_scale += source * x_scale_row_stride
 
     expert = expert.to(tl.int64)
-    output = (strip * (WIDTH * PAIRED) + tl.arange(0, WIDTH * PAIRED)) % (outputs * PAIRED)  # cheaper than a mask
+    output = wrapped(strip * (WIDTH * PAIRED), WIDTH * PAIRED, outputs * PAIRED)
     x += source * x_strides[0]
     sums = multiply(
         x,
         x_strides[1],
         x_scale,
         x_scale_stride,
-        live,
+        loaded,
         matrices,
         expert,
-        output,
+        strip * (WIDTH * PAIRED),
+        outputs * PAIRED,
         inputs,
         INPUT_ORDER,
         ACCUMULATE,
@@ -250,6 +254,8 @@ def gemm(
     rows, outputs = out.data.shape
     interleaved = weights[0].step == 2  # read as one matrix, so that input-major storage keeps its wide loads
     matrices = tuple([matrix_of(each, native_fp8) for each in weights[: 1 if interleaved else 2]])
+    if has_row_scales(weight):
+        matrices = tuple(map(with_scales_last, matrices))
     form = Form(
         loops.layout_of(weight),
         x.block,

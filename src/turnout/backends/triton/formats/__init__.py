@@ -26,7 +26,7 @@ class TritonLoops(Protocol):
     accumulate: Any
     """A device function that adds one step's product to the sums [outputs, tokens], without the global scale.
 
-    With None, what `load` gives is multiplied.
+    `least` is the first output. With None, what `load` gives is multiplied.
     """
 
     load: Any

@@ -10,5 +10,5 @@ def decline(weight: Weight, x: torch.dtype) -> str | None:
 
 
 def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
-    """Unaligned rows take registers that the wider tile does not have."""
+    """Unaligned rows take registers that the tile of 64 tokens does not have."""
     return "narrow 4-bit" if weight.shape[2] % 32 else "4-bit"

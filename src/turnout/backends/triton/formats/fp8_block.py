@@ -1,18 +1,20 @@
 """FP8 weights. A step lies within one block of inputs, and its product is scaled."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 
 from ....formats.fp8_block import FP8
-from ....weights import Weight
+from ....weights import MAX_SIDE, Weight
 from ... import Layer, Matmul, Numerics
 from ...common.numerics import outputs_dtype, weights_of, wide_dtype
 from . import four_bit, matrix
 from .decode import decode_fp8
-from .matrix import Matrix, dot, in_order, load_groups, load_rows
+from .matrix import Matrix, WeightLayout, add_product, has_row_scales, in_order, load_groups, load_rows
 
-layout_of, input_order = matrix.layout_of, in_order
+input_order = in_order
 _INTERPRETED_CAPABILITY = 89
 
 
@@ -35,7 +37,16 @@ def numerics(work: Layer | Matmul) -> Numerics:
 
 
 def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
-    return "fp8" if native_fp8 else "decoded fp8"
+    return "irregular " * (not layout_of(weight).regular) + ("fp8" if native_fp8 else "decoded fp8")
+
+
+def layout_of(weight: Weight) -> WeightLayout:
+    """A regular weight is whole tiles of plain rows, and each 128 of those have one scale in a step."""
+    layout = matrix.layout_of(weight)
+    (_, outputs, inputs), (_, row_stride, stride) = weight.shape, weight.data.stride()
+    has_one_scale = has_row_scales(weight) or layout.block_outputs % 128 == layout.block_inputs % 128 == 0
+    is_plain = outputs % 256 == inputs % 16 == 0 and stride == 1 and row_stride <= MAX_SIDE
+    return replace(layout, regular=has_one_scale and is_plain)
 
 
 @triton.jit
@@ -46,16 +57,38 @@ def accumulate(
     weight: Matrix,
     expert: tl.tensor,
     output: tl.tensor,
+    least: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
     LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    codes = load_rows(weight, expert, output, start, inputs, TILE.block_k)
-    row = ((weight.first + output) // LAYOUT.block_outputs).to(tl.int64)
-    column, strides = tl.cast(start // LAYOUT.block_inputs, tl.int64), weight.scale_strides
-    scale = tl.load(weight.scale + expert * strides[0] + row * strides[1] + column * strides[2])[:, None]
-    return total + dot(codes, tokens, None) * (scale if factor is None else scale * factor)
+    if LAYOUT.regular and TILE.tokens_first:
+        codes, row = _load_from_corner(weight, expert, least, output.shape[0], start, inputs, TILE.block_k), least
+    else:
+        codes, row = load_rows(weight, expert, output, start, inputs, TILE.block_k), output[:, None]
+    if weight.scale is not None:
+        column, strides = tl.cast(start // LAYOUT.block_inputs, tl.int64), weight.scale_strides
+        row = ((weight.first + row) // LAYOUT.block_outputs).to(tl.int64)
+        scale = tl.load(weight.scale + expert * strides[0] + row * strides[1] + column * strides[2])
+        factor = scale if factor is None else scale * factor
+    return add_product(total, codes, tokens, factor, TILE)
+
+
+@triton.jit
+def _load_from_corner(
+    weight: Matrix,
+    expert: tl.tensor,
+    least: tl.tensor,
+    ROWS: tl.constexpr,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """With offsets of 32 bits, which saves the few registers that the widest tile lacks."""
+    corner = weight.data + expert * weight.strides[0] + (weight.first + least).to(tl.int64) * weight.strides[1] + start
+    column = tl.arange(0, WIDTH)[None, :]
+    return tl.load(corner + (tl.arange(0, ROWS)[:, None] * weight.strides[1] + column), start + column < inputs, 0.0)
 
 
 @triton.jit

@@ -6,13 +6,13 @@ import triton.language as tl
 
 from ....weights import Weight
 from . import dense, four_bit, matrix
-from .matrix import Matrix, dot, in_order, load_groups, load_rows
+from .matrix import Matrix, add_product, in_order, load_groups, load_rows
 
 layout_of, decline, numerics, input_order = matrix.layout_of, four_bit.decline, dense.numerics, in_order
 
 
 def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
-    return "scaled 4-bit"
+    return "twice scaled 4-bit" if scaled else "scaled 4-bit"
 
 
 @triton.jit
@@ -23,21 +23,27 @@ def accumulate(
     weight: Matrix,
     expert: tl.tensor,
     output: tl.tensor,
+    least: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
     LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     codes, scales = _load_runs(weight, expert, output, start, inputs, LAYOUT, TILE.block_k, TILE.block_k)
-    return add_scaled_product(total, codes.reshape(output.shape[0], TILE.block_k), scales, tokens, factor)
+    return add_scaled_product(total, codes.reshape(output.shape[0], TILE.block_k), scales, tokens, factor, TILE)
 
 
 @triton.jit
 def add_scaled_product(
-    total: tl.tensor, codes: tl.tensor, scales: tl.tensor, tokens: tl.tensor, factor: tl.tensor | None
+    total: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    factor: tl.tensor | None,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     codes = codes.to(tl.float16 if tokens.dtype == tl.float16 else tl.bfloat16)
-    return total + dot(codes, tokens, None) * (scales if factor is None else scales * factor)
+    return add_product(total, codes, tokens, scales if factor is None else scales * factor, TILE)
 
 
 @triton.jit

@@ -26,6 +26,7 @@ def accumulate(
     weight: Matrix,
     expert: tl.tensor,
     output: tl.tensor,
+    least: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -33,7 +34,7 @@ def accumulate(
 ) -> tl.tensor:
     zeros, scales = _load_groups(weight, expert, output, start // 32 + tl.arange(0, 1), inputs, LAYOUT)
     codes = by_input(_load_codes(weight, expert, output, start, inputs, TILE.block_k)) - zeros
-    return int4.add_scaled_product(total, codes, scales, tokens, factor)
+    return int4.add_scaled_product(total, codes, scales, tokens, factor, TILE)
 
 
 @triton.jit

@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """What the loop over a weight is compiled for. The last two are a format's own to use."""
+    """What the loop over a weight is compiled for. The last three are a format's own to use."""
 
     block_outputs: int
     block_inputs: int
@@ -40,6 +40,7 @@ class WeightLayout:
     fits_fp16: bool = False  # the values that `load` gives may be rounded to fp16 for fp16 tokens, and not to bf16
     groups: int = 0
     lines: int = 0
+    regular: bool = False
 
 
 def layout_of(weight: Weight) -> WeightLayout:
@@ -59,6 +60,22 @@ def matrix_of(rows: Rows, native_fp8: bool) -> Matrix:
     return Matrix._make((*fields, rows.first, tl.constexpr(whole_words)))
 
 
+def has_row_scales(weight: Weight) -> bool:
+    return (
+        weight.data.dtype == FP8
+        and weight.block is not None
+        and weight.block[0] == 1
+        and weight.block[1] >= weight.shape[2]
+    )
+
+
+def with_scales_last(matrix: Matrix) -> Matrix:
+    """A scale for each whole row can multiply the finished sum, as a global scale does."""
+    return matrix._replace(
+        scale=None, scale_strides=(), global_scale=matrix.scale, global_strides=matrix.scale_strides[:2]
+    )
+
+
 def _end_of(scale: torch.Tensor) -> int:
     return scale.data_ptr() + last_offset(scale.shape, scale.stride()) + 1
 
@@ -75,16 +92,18 @@ def in_order(TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_product(total: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor | None) -> tl.tensor:
+def add_product(
+    total: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor | None, TILE: tl.constexpr
+) -> tl.tensor:
     if factor is None:
-        total = dot(weights, tokens, total)
+        total = dot(weights, tokens, total, TILE)
     else:
-        total += dot(weights, tokens, None) * factor
+        total += dot(weights, tokens, None, TILE) * factor
     return total
 
 
 @triton.jit
-def dot(weights: tl.tensor, tokens: tl.tensor, total: tl.tensor | None) -> tl.tensor:
+def dot(weights: tl.tensor, tokens: tl.tensor, total: tl.tensor | None, TILE: tl.constexpr) -> tl.tensor:
     """Brings the operands to one type without rounding either. FP8 that is to be decoded comes as uint8.
 
     fp32 tokens meet 16-bit weights only in place of fp16 ones that might overflow, and TF32 has fp16's precision.
@@ -93,12 +112,25 @@ def dot(weights: tl.tensor, tokens: tl.tensor, total: tl.tensor | None) -> tl.te
         tokens = decode_fp8(tokens, tl.float16 if weights.dtype == tl.uint8 else weights.dtype)
     if weights.dtype == tl.uint8:
         weights = decode_fp8(weights, tokens.dtype)
+    if TILE.decode_once:
+        # Triton would decode in every warp that multiplies, but moves no change of layout past an impure instruction.
+        # With tcgen05 it refuses such a one. There any keeps it from folding a reshape into shared memory, and failing.
+        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, TILE.tcgen05, 2)
     if weights.dtype == tl.bfloat16 and tokens.dtype == tl.float16:
         rounded = tokens.to(tl.bfloat16)
-        total = tl.dot(weights, (tokens.to(tl.float32) - rounded.to(tl.float32)).to(tl.bfloat16), total)
-        total = tl.dot(weights, rounded, total)
+        total = _dot(weights, (tokens.to(tl.float32) - rounded.to(tl.float32)).to(tl.bfloat16), total, TILE)
+        total = _dot(weights, rounded, total, TILE)
     elif weights.dtype != tl.float32 and tokens.dtype == tl.float32:
         total = tl.dot(weights.to(tl.float32), tokens, total, input_precision="tf32")
+    else:
+        total = _dot(weights, tokens, total, TILE)
+    return total
+
+
+@triton.jit
+def _dot(weights: tl.tensor, tokens: tl.tensor, total: tl.tensor | None, TILE: tl.constexpr) -> tl.tensor:
+    if TILE.tokens_first:
+        total = tl.dot(tokens.T, weights.T, None if total is None else total.T).T
     else:
         total = tl.dot(weights, tokens, total, input_precision="ieee")
     return total

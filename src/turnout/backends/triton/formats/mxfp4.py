@@ -4,24 +4,35 @@ import torch
 import triton
 import triton.language as tl
 
+from ....formats.fp8_block import FP8
 from ....formats.mxfp4 import GROUP
 from ....weights import Weight
 from ... import Layer, Matmul, Numerics
 from ...common.launch import launch
-from ...common.numerics import outputs_dtype, wide_dtype
+from ...common.numerics import outputs_dtype, weights_of, wide_dtype
+from ..tiles import has_tcgen05
 from . import four_bit, matrix
 from .decode import decode_e2m1, e8m0_factors
-from .matrix import Matrix, add_product, load_rows
+from .matrix import Matrix, add_product, load_groups, load_rows
 
 layout_of, decline = matrix.layout_of, four_bit.decline
 _GROUPS_PER_PROGRAM = 64
 
 
 def numerics(work: Layer | Matmul) -> Numerics:
+    """Without tcgen05, SM120 included, Triton's `dot_scaled` would widen both of these operands to bf16."""
+    if has_tcgen05(work.gpu) and work.precision == "fp8" and all(each.data.stride(2) == 1 for each in weights_of(work)):
+        return Numerics(FP8, FP8, outputs_dtype(work, wide_dtype(work)), "row")
+    return decoded_numerics(work)
+
+
+def decoded_numerics(work: Layer | Matmul) -> Numerics:
     return Numerics(work.x.dtype, torch.bfloat16, outputs_dtype(work, wide_dtype(work)))
 
 
 def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
+    if native_fp8:
+        return "e2m1 by fp8"
     if x != torch.bfloat16:
         return "e2m1, converted x"
     return "e2m1" if weight.data.stride(2) == 1 else "input-major e2m1"
@@ -49,15 +60,32 @@ def accumulate(
     weight: Matrix,
     expert: tl.tensor,
     output: tl.tensor,
+    least: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
     LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     ROWS: tl.constexpr = output.shape[0]
-    values = _load_groups(weight, expert, output, start // 2, start, inputs, TILE.block_k)
-    values = values.reshape(ROWS, TILE.block_k // 128, 4, 32 // TILE.run, TILE.run)
-    return add_product(total, values.permute(0, 1, 3, 2, 4).reshape(ROWS, TILE.block_k), tokens, factor)
+    if tokens.dtype.is_fp8():
+        codes = load_rows(weight, expert, output, start // 2, inputs // 32 * 16, TILE.block_k // 2)
+        scales = _load_scales(weight, expert, output, start, inputs, TILE.block_k // 32).to(tl.uint8)
+        # Tokens need scales too. Triton 3.6 fails if two products share theirs, so it must not see that they are equal.
+        ones = tl.full([TILE.block_m, TILE.block_k // 32], 127 + (weight.first < 0), tl.uint8)
+        total = tl.dot_scaled(codes, scales, "e2m1", tokens, ones, "e4m3", total)
+    elif TILE.block_k < 128:
+        codes = load_rows(weight, expert, output, start // 2, inputs // 32 * 16, TILE.block_k // 2)
+        group = start // 32 + tl.arange(0, TILE.block_k // 32)
+        scales = load_groups(
+            weight.scale, weight.scale_strides, expert, weight.first + output, group, 32 * group < inputs
+        )
+        values = decode_e2m1(codes.reshape(ROWS, TILE.block_k // 32, 16), e8m0_factors(scales.to(tl.int32)[:, :, None]))
+        total = add_product(total, values.reshape(ROWS, TILE.block_k), tokens, factor, TILE)
+    else:
+        values = _load_groups(weight, expert, output, start // 2, start, inputs, TILE.block_k)
+        values = values.reshape(ROWS, TILE.block_k // 128, 4, 32 // TILE.run, TILE.run)
+        total = add_product(total, values.permute(0, 1, 3, 2, 4).reshape(ROWS, TILE.block_k), tokens, factor, TILE)
+    return total
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from .decode import decode_packed_e2m1, e8m0_factors
 from .matrix import Matrix, in_order
 from .strips import by_input, line_at, load_words, place_in_line
 
-layout_of, decline, numerics = matrix.layout_of, four_bit.decline, mxfp4.numerics
+layout_of, decline, numerics = matrix.layout_of, four_bit.decline, mxfp4.decoded_numerics
 input_order, accumulate = in_order, None
 _FOLDED = tl.constexpr(FOLDED)
 # For each bit of a code, five bits for its place in each of a word's eight slots.
@@ -22,7 +22,7 @@ _PLACES = tl.constexpr(tuple(sum(places[bit] << 5 * i for i, places in enumerate
 
 
 def tile_kind(weight: Weight, x: torch.dtype, scaled: bool, native_fp8: bool) -> str:
-    """The wider tile spills where x is converted, and Triton 3.6 fails to compile it for SM100."""
+    """The tile of 64 tokens spills where x is converted, and Triton 3.6 fails to compile it for SM100."""
     return "narrow 4-bit"
 
 
