@@ -37,9 +37,7 @@ FLOATS = {
     "f64": _format(torch.float64),
 }
 BITS = INTEGERS | {name: each.bits for name, each in FLOATS.items()}
-BITS |= {
-    f"{name}x2": np.dtype(f"u{2 * each.bits.itemsize}") for name, each in FLOATS.items() if each.values is not None
-}
+BITS |= {f"{name}x2": np.dtype(f"u{2 * each.bits.itemsize}") for name, each in FLOATS.items() if name != "f64"}
 ROUNDINGS = {
     "rn": np.rint,
     "rz": np.trunc,

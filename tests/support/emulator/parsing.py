@@ -9,7 +9,7 @@ import numpy as np
 
 _TOKEN = re.compile(r"\s*(?:(?P<brace>[{}])|\.loc(?P<loc>.*)|(?P<label>[$\w]+):(?!:)|(?P<text>[^;]*);)")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
-_TYPE = re.compile(r"pred|[bsu](8|16|32|64)|(b?f16|e4m3|e5m2)(x2)?|t?f32|f64")
+_TYPE = re.compile(r"pred|[bsu](8|16|32|64)|(b?f16|e4m3|e5m2|f32)(x2)?|tf32|f64")
 _UNUSED_AXES = {"%ctaid.y": "0", "%ctaid.z": "0", "%nctaid.y": "1", "%nctaid.z": "1"}
 _SPECIAL = "%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid", "%warpid", "global_smem", "_"
 
