@@ -45,7 +45,7 @@ def test_hopper_kernels(shard):
     assert "hopper" in run("compile_survey", 90, "hopper", shard, HOPPER_SHARDS)
 
 
-@pytest.mark.parametrize(("capability", "turn"), [(80, 1), (86, 2), (89, 3), (120, 4)])
+@pytest.mark.parametrize(("capability", "turn"), [(80, 9), (86, 7), (89, 3), (120, 8)])
 def test_ampere_kernels(capability, turn):
     assert "ampere_tiled_gemm" in run("compile_survey", capability, "ampere", turn, AMPERE_TURNS)
 

@@ -177,7 +177,7 @@ def _tile(x: torch.Tensor, weight: torch.Tensor, batch_invariant: bool, gpu: Gpu
     widest = _WIDE_TILE if is_one_term and (gpu is None or gpu.capability in (90, 100)) else TILES[_MOST_SPLIT]
     tile = next((tile for most, tile in TILES.items() if tokens <= most), widest)
     if not is_one_term:
-        tile = replace(tile, depth=tile.depth // 2)
+        tile = replace(tile, depth=32 if x.itemsize == 4 else tile.depth // 2)  # each term takes registers
     stage_bytes = tile.depth * (tile.experts * weight.itemsize + tile.tokens * x.itemsize)
     return tile if gpu is None else replace(tile, stages=min(tile.stages, gpu.shared_bytes // stage_bytes))
 
@@ -203,6 +203,7 @@ def project(
         *(None if each is None else strided(each) for each in (x, *weights)),
         *(shares, scale, tokens, *sizes, tile, pdl),
         num_warps=4,
+        maxnreg=255,  # with no stated budget, ptxas spills to fit one more program
         num_stages=1 if tile is None else tile.stages,
         enable_fp_fusion=False,  # which products it fuses may differ from one variant to the next
         launch_pdl=pdl,

@@ -10,7 +10,7 @@ from ..tiled import is_narrow
 from . import tiled
 
 forward, scratch_bytes = partial(paths.forward, tiled), partial(paths.scratch_bytes, tiled)
-grouped_mm = partial(multiply_in_tiles, tiled)
+grouped_mm, takes_shared = partial(multiply_in_tiles, tiled), partial(paths.takes_shared, tiled)
 
 
 def decline(work: Layer | Matmul) -> str | None:

@@ -105,7 +105,7 @@ def _add_step(
         tokens = (token_operand(feed.buffers[STEP // 2 * CHUNKS], STEP % 2, CODEC),)
     added = ()
     for chunk in gl.static_range(CHUNKS):
-        if sums[0].shape[1] > 8 and CHUNKS > 1 and (chunk > 0 or STEP % STEPS):
+        if CHUNKS > 1 and chunk * sums[0].shape[1] % 32 == 0 and (chunk > 0 or STEP % STEPS):
             run("pmevent 0;")  # ptxas moves nothing across it. Left alone, it loads so early that it spills
         if chunk + 1 < CHUNKS:
             tokens += (token_operand(feed.buffers[STEP // 2 * CHUNKS + chunk + 1], STEP % 2, CODEC),)
