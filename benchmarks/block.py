@@ -1,19 +1,25 @@
 """What a whole block costs beyond its routed experts: the router's product, and a shared expert of the same size.
 
 The block is `turnout.moe_block`, and the routed experts are `turnout.moe` on ready logits. Both are CUDA graphs with a
-cold L2. "Excess" is the block's added time, less that of reading the added weights at full bandwidth: the measure for
-few tokens. "Ratio" is the block's time over (K + 1) / K times the routed experts': the measure for many.
+cold L2.
+
+- Up to 64 tokens the measure is the excess: the block's added time, less that of reading the added weights at full
+  bandwidth. Its target is 5 µs and 1% of the routed experts' time.
+- Beyond, it is the ratio of the block's time to (K + 1) / K times the routed experts'. Its target is 1.05.
+
+The exit status is 1 if a row is wrong, or a target is missed.
 """
 
 import argparse
-import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from statistics import mean
-from typing import NamedTuple
 
 import torch
-from harness import DEVICE, capture, compiling, microseconds, sample
+from harness import DEVICE, META, attempt, begin, capture, conclude, sample
+from meters import cold_microseconds
+from precompile import precompile
 
 import turnout
 from turnout import LoadedLayer, Router, reference, testing
@@ -27,7 +33,7 @@ BLOCKS = {
     "deepseek-v3-tp8": Preset("fp8_block", 7168, 256, 256, Router(8)),
     "glm-air": Preset("dense", 4096, 1408, 128, Router(8)),
 }
-TOKENS, DRAWS = (1, 8, 64, 4096), 3
+TOKENS, FEW, DRAWS = (1, 8, 64, 4096), 64, 3
 NEAR_TIE = 1e-4  # logits so close may be ordered otherwise in fp32 than in the oracle's fp64
 
 
@@ -44,23 +50,15 @@ def make_inputs(block: LoadedLayer, tokens: int, seed: int) -> tuple[torch.Tenso
     return x, (x.double() @ block.router_weight.double().T).float()
 
 
-class Calls(NamedTuple):
-    """What to compile. Unlike a `partial`, it equals its copies, so each worker of `compiling` lists them once."""
-
-    blocks: tuple[str, ...]
-    token_counts: tuple[int, ...]
-
-    def __call__(self) -> list[Call]:
-        calls = []
-        for block in (make_block(name, torch.device("meta")) for name in self.blocks):
-            for x, logits in (make_inputs(block, tokens, 0) for tokens in self.token_counts):
-                calls.append(describe(turnout.moe, x, logits, block.router, replace(block.experts, shared=None)))
-                calls.append(describe(turnout.moe_block, x, block.router_weight, block.router, block.experts))
-        return calls
+def calls(names: tuple[str, ...], token_counts: tuple[int, ...]) -> Iterator[Call]:
+    for block in (make_block(name, META) for name in names):
+        for x, logits in (make_inputs(block, tokens, 0) for tokens in token_counts):
+            yield describe(turnout.moe, x, logits, block.router, replace(block.experts, shared=None))
+            yield describe(turnout.moe_block, x, block.router_weight, block.router, block.experts)
 
 
 def measure(block: LoadedLayer, tokens: int) -> tuple[float, float]:
-    """The routed experts' time and the block's, in microseconds. Exits if a row of either is wrong."""
+    """The routed experts' time and the block's, in microseconds. Raises if a row of either is wrong."""
     experts, router = {"routed": replace(block.experts, shared=None), "block": block.experts}, block.router
     x, logits = make_inputs(block, tokens, 0)
     routed = partial(turnout.moe, x, logits, router, experts["routed"])
@@ -75,19 +73,21 @@ def measure(block: LoadedLayer, tokens: int) -> tuple[float, float]:
         for name, graph in graphs.items():
             errors = graph.errors(rows, reference.moe(x[rows], logits[rows], router, experts[name]))
             if (errors > testing.error_limit(experts[name])).any():
-                sys.exit(f"A row of {name} is wrong by {float(errors.max()):.2%} at {tokens} tokens")
-        times.append(microseconds(graphs))
+                raise AssertionError(f"A row of {name} is wrong by {float(errors.max()):.2%} at {tokens} tokens")
+        times.append(cold_microseconds(graphs))
     return mean(us["routed"] for us in times), mean(us["block"] for us in times)
 
 
-def show(name: str, token_counts: list[int]) -> None:
-    block = make_block(name, DEVICE)
-    added_bytes = sum(tensor.nbytes for tensor in (block.router_weight, *block.experts.shared.tensors()))
-    reading, top_k = 1e6 * added_bytes / ceilings_of(DEVICE).bytes_per_second, block.router.top_k
-    for tokens in token_counts:
-        routed, whole = measure(block, tokens)
-        excess, ratio = whole - routed - reading, whole / (routed * (top_k + 1) / top_k)
-        print(f"{name:<16}{tokens:>7}{routed:>11.1f}{whole:>10.1f}{excess:>11.1f}{ratio:>7.2f}", flush=True)
+def check(name: str, tokens: int, block: LoadedLayer, bytes_per_second: float) -> bool:
+    (routed, whole), top_k = measure(block, tokens), block.router.top_k
+    if tokens <= FEW:
+        added_bytes = sum(tensor.nbytes for tensor in (block.router_weight, *block.experts.shared.tensors()))
+        kind, value, target = "excess us", whole - routed - 1e6 * added_bytes / bytes_per_second, 5 + 0.01 * routed
+    else:
+        kind, value, target = "ratio", whole / (routed * (top_k + 1) / top_k), 1.05
+    times = f"{name:<16}{tokens:>7}{routed:>11.1f}{whole:>10.1f}"
+    print(f"{times}{kind:>11}{value:>9.2f}{target:>8.2f}", *["MISSED"] * (value > target))
+    return value <= target
 
 
 @torch.inference_mode()
@@ -98,13 +98,14 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.tokens) < 1:
         parser.error(f"--tokens: expected positive counts, got {min(args.tokens)}")
-    if not torch.cuda.is_available():
-        parser.error("this needs an NVIDIA GPU")
-    with compiling(Calls(tuple(args.blocks), tuple(args.tokens))):
-        print(torch.cuda.get_device_name())
-    print(f"{'block':<16}{'tokens':>7}{'routed us':>11}{'block us':>10}{'excess us':>11}{'ratio':>7}")
+    begin()
+    precompile(calls, tuple(args.blocks), tuple(args.tokens))
+    bytes_per_second, passed = ceilings_of(DEVICE).bytes_per_second, []
+    print(f"{'block':<16}{'tokens':>7}{'routed us':>11}{'block us':>10}{'measure':>20}{'target':>8}")
     for name in args.blocks:
-        show(name, args.tokens)
+        on_block = partial(check, block=make_block(name, DEVICE), bytes_per_second=bytes_per_second)
+        passed += [attempt(on_block, name, tokens) for tokens in args.tokens]
+    conclude(passed)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 from functools import partial
 from importlib import import_module
@@ -18,19 +17,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import harness
 import torch
 import torch.distributed as dist
-from contenders import started
+from harness import begin, capture, conclude, sample
 from layers import with_common_scales
+from meters import cold_microseconds
+from workers import started
 
 from support import engine_checks
 from support.engine_kinds import KINDS, random_experts
 from turnout import reference, testing
+from turnout.cli.presets import PRESETS
 from turnout.integrations.serving import running
 
-SHAPES = {"gpt_oss": ((32, 2880, 2880), 4)}  # gpt-oss-20b's experts, H and I; and its top-k
-QWEN3_30B = (128, 2048, 768), 8
 DEFAULT_KINDS = "bf16", "fp8", "fp8_channel", "int4", "gptq", "awq", "gpt_oss", "nvfp4"
 ROUNDS, SLOWEST = 3, 1.03
 
@@ -41,18 +40,19 @@ class TimedLayer:
         os.environ["TURNOUT_BACKGROUND"], running.warmup = "0", lambda *_, **__: 0
         store = Path(tempfile.mkdtemp(), "store")
         dist.init_process_group("gloo", init_method=store.as_uri(), rank=0, world_size=1)
-        sizes, top_k = SHAPES.get(kind, QWEN3_30B)
+        preset = PRESETS["gpt-oss-20b" if kind == "gpt_oss" else "qwen3-30b"]
+        sizes, top_k = (preset.experts, preset.hidden, preset.intermediate), preset.router.top_k
         self._experts = random_experts(kind, sizes).map(with_common_scales)
         layer = import_module(f"support.{engine}_layers").Layer(kind, self._experts, top_k=top_k, plugin=plugin)
         self._layer, self._plugin = layer.load(self._experts), plugin
         assert engine_checks.is_ours(layer.routed) == plugin, "the plugin left this layer to its engine"
         # The largest comes first, as a workspace that grew later would leave the earlier graphs pointing at nothing.
         self._batches = {tokens: engine_checks.batch(self._experts, tokens) for tokens in sorted(token_counts)[::-1]}
-        self._graphs = {tokens: harness.capture(partial(layer, *batch)) for tokens, batch in self._batches.items()}
+        self._graphs = {tokens: capture(partial(layer, *batch)) for tokens, batch in self._batches.items()}
         self._errors = {tokens: self._worst_row(tokens) for tokens in token_counts}
 
     def microseconds(self, tokens: int) -> float:
-        return harness.microseconds({"": self._graphs[tokens]})[""]
+        return cold_microseconds({"": self._graphs[tokens]})[""]
 
     def facts(self, tokens: int) -> dict[str, Any]:
         ran = engine_checks.kernels_of(self._graphs[tokens].replay)
@@ -64,7 +64,7 @@ class TimedLayer:
 
     @torch.inference_mode()
     def _worst_row(self, tokens: int) -> float:
-        (x, logits), rows = self._batches[tokens], harness.sample(tokens)
+        (x, logits), rows = self._batches[tokens], sample(tokens)
         expected = reference.moe(x[rows], logits[rows], self._layer.router, self._experts)
         return float(self._graphs[tokens].errors(rows, expected).max())
 
@@ -77,6 +77,8 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=600, help="seconds for the layers to load and compile")
     parser.add_argument("--out", type=Path, help="a JSON file for the results, with each graph's kernels")
     args = parser.parse_args()
+    begin()
+    print(args.engine, version(args.engine))
 
     sides = {"stock": False, "plugin": True}
     starts = {
@@ -85,20 +87,28 @@ def main() -> None:
         for side, plugin in sides.items()
     }
     cells = [{"kind": kind, "tokens": tokens} for kind in args.kinds for tokens in args.tokens]
+
+    def save() -> None:
+        if args.out:
+            args.out.write_text(json.dumps({"version": version(args.engine), "cells": cells}, indent=1))
+
+    save()
     with started(starts, args.patience) as layers:
         for cell in cells:
             pair = {side: layers[cell["kind"], side] for side in sides}
             rounds = [[each.ask("microseconds", cell["tokens"]) for each in pair.values()] for _ in range(ROUNDS)]
             for side, times in zip(sides, zip(*rounds, strict=True), strict=True):
                 cell[side] = {"failure": pair[side].failure} if None in times else {"us": statistics.median(times)}
+            print(cell["kind"], cell["tokens"], *(f"{side} {cell[side].get('us', torch.nan):.1f}" for side in sides))
+            save()
+        print("\n| weights | tokens | stock µs | plugin µs | ratio | worst rows | |\n|---|---:|---:|---:|---:|---|---|")
+        passed = []
         for cell in cells:  # last, as a profiler slows its process for good
             for side in sides:
                 cell[side] |= layers[cell["kind"], side].ask("facts", cell["tokens"]) or {}
-    if args.out:
-        args.out.write_text(json.dumps({"version": version(args.engine), "cells": cells}, indent=1))
-    print(f"\n{args.engine} {version(args.engine)}\n")
-    print("| weights | tokens | stock µs | plugin µs | ratio | worst rows | |\n|---|---:|---:|---:|---:|---|---|")
-    sys.exit(not all([report(cell) for cell in cells]))
+            passed.append(report(cell))
+            save()
+    conclude(passed)
 
 
 def report(cell: dict[str, Any]) -> bool:

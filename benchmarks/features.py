@@ -3,27 +3,28 @@
 The exit status is 1 if a case is wrong, is over its limit, or does not run on the Hopper backend.
 """
 
-import sys
-import traceback
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, Graph, capture, compiling, microseconds, sample
+from harness import DEVICE, META, Graph, attempt, begin, capture, conclude, sample
+from layers import QWEN3
+from meters import cold_microseconds
+from precompile import compiling
 
 import turnout
 from turnout import Activation, reference, testing
 from turnout.dispatch.calls import Call
 from turnout.dryrun.meta import describe
 
-EXPERTS, ROUTER, TOKENS = 128, turnout.Router(8), (64, 4096)
+EXPERTS, ROUTER, TOKENS = QWEN3.experts, QWEN3.router, (64, 4096)
 Arguments = dict[str, Any]
 
 
 class Case(NamedTuple):
     format: str
-    hidden: int = 2048
-    intermediate: int = 768
+    hidden: int = QWEN3.hidden
+    intermediate: int = QWEN3.intermediate
     dtype: torch.dtype = torch.bfloat16
     bias: bool = False
     activation: Activation = Activation("silu")
@@ -85,7 +86,7 @@ def calls() -> list[Call]:
     return [
         describe(turnout.moe, **arguments, precision=case.precision)
         for case in cases()
-        for arguments in case.arguments(torch.device("meta")).values()
+        for arguments in case.arguments(META).values()
     ]
 
 
@@ -102,7 +103,7 @@ def checked(case: Case, arguments: Arguments, expected: torch.Tensor) -> Checked
 
 
 def compare(feature: Feature, tokens: int, special: Checked, plain: Checked) -> bool:
-    us = microseconds({"special": special.graph, "plain": plain.graph})
+    us = cold_microseconds({"special": special.graph, "plain": plain.graph})
     work = feature.case.hidden * feature.case.intermediate / (feature.plain.hidden * feature.plain.intermediate)
     cost = us["special"] / us["plain"] / work
     faults = {
@@ -114,34 +115,25 @@ def compare(feature: Feature, tokens: int, special: Checked, plain: Checked) -> 
         f"{feature.name:<29}{tokens:>7}{special.backend:>9}{us['special']:>9.1f}{us['plain']:>10.1f}"
         f"{cost:>6.2f}{feature.limit:>7.2f}{special.error:>11.2%}",
         *(fault for fault, found in faults.items() if found),
-        flush=True,
     )
     return not any(faults.values())
 
 
 @torch.inference_mode()
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("This needs an NVIDIA GPU")
+    begin()
     with compiling(calls):
         inputs = {case: case.arguments(DEVICE) for case in cases()}
         expected = {(case, tokens): oracle(inputs[case][tokens]) for case in inputs for tokens in TOKENS}
 
-    print(torch.cuda.get_device_name())
+    def check(feature: Feature, tokens: int) -> bool:
+        pair = (checked(case, inputs[case][tokens], expected[case, tokens]) for case in (feature.case, feature.plain))
+        return compare(feature, tokens, *pair)
+
     print(
         f"{'feature':<29}{'tokens':>7}{'backend':>9}{'us':>9}{'plain us':>10}{'cost':>6}{'limit':>7}{'worst row':>11}"
     )
-    passed = 0
-    for feature in features():
-        for tokens in TOKENS:
-            try:
-                pair = (checked(c, inputs[c][tokens], expected[c, tokens]) for c in (feature.case, feature.plain))
-                passed += compare(feature, tokens, *pair)
-            except Exception:
-                print(f"{feature.name:<29}{tokens:>7} FAILED\n{traceback.format_exc(-2)[-500:]}", flush=True)
-    total = len(features()) * len(TOKENS)
-    print(f"{passed} of {total} pass")
-    sys.exit(passed < total)
+    conclude([attempt(check, feature, tokens) for feature in features() for tokens in TOKENS])
 
 
 if __name__ == "__main__":

@@ -4,46 +4,23 @@ Times are wall-clock. The two take turns, and each figure is the median of its t
 """
 
 import argparse
-import statistics
-import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import qwen3
 import torch
 import transformers
+from harness import DEVICE, attempt, begin, conclude
+from meters import in_turns, wall_milliseconds
 
-from turnout.integrations.transformers import register
-
-SIZES = {
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_hidden_layers": 8,
-}
-SIDES = "grouped_mm", "turnout"  # while it decodes, `generate` swaps grouped_mm for batched_mm
-TOKENS, PROMPT, NEW, ROUNDS = 4096, 16, 24, 7
-
-
-def milliseconds(run: Callable[[], object], repeats: int = 1) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - start) / repeats
+SIDES = qwen3.STOCK, "turnout"  # while it decodes, `generate` swaps grouped_mm for batched_mm
+TOKENS, PROMPT, NEW = 4096, 16, 24
 
 
 def forward(model: Any, ids: torch.Tensor) -> float:
     with torch.no_grad():
-        return milliseconds(lambda: model.eval()(ids, use_cache=False), 3)
+        return wall_milliseconds(lambda: model.eval()(ids, use_cache=False), 3)
 
 
 def training_step(model: Any, ids: torch.Tensor, repeats: int) -> float:
@@ -54,14 +31,26 @@ def training_step(model: Any, ids: torch.Tensor, repeats: int) -> float:
         model.zero_grad()
 
     model.train()
-    return milliseconds(step, repeats)
+    return wall_milliseconds(step, repeats)
 
 
 def decoding(model: Any, ids: torch.Tensor, **options: Any) -> float:
     """Of a token: the difference between a long and a short answer."""
     generate = partial(model.eval().generate, ids[:, :PROMPT], do_sample=False, pad_token_id=0, **options)
-    long, short = (milliseconds(partial(generate, max_new_tokens=n, min_new_tokens=n)) for n in (NEW + 2, 2))
+    long, short = (wall_milliseconds(partial(generate, max_new_tokens=n, min_new_tokens=n)) for n in (NEW + 2, 2))
     return (long - short) / NEW
+
+
+def show(name: str, part: Callable[..., float], model: Any, ids: torch.Tensor) -> bool:
+    def milliseconds(side: str) -> float:
+        model.set_experts_implementation(side)
+        return part(model, ids)
+
+    timers = {side: partial(milliseconds, side) for side in SIDES}
+    in_turns(timers, 1)  # compiles
+    stock, ours = in_turns(timers).values()
+    print(f"{name:<10}{stock:>9.2f}{ours:>9.2f}{stock / ours:>7.2f}")
+    return True
 
 
 def main() -> None:
@@ -72,22 +61,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     chosen = parser.parse_args().parts
-    if not torch.cuda.is_available():
-        sys.exit("This needs an NVIDIA GPU")
-
-    register()
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3MoeConfig(**SIZES), dtype="bfloat16")
-        ids = torch.randint(SIZES["vocab_size"], (1, TOKENS))
-    print(f"{torch.cuda.get_device_name()}\n{'ms':<10}{'stock':>9}{'Turnout':>9}{'ratio':>7}")
-    for name in chosen:
-        times: dict[str, list[float]] = {side: [] for side in SIDES}
-        for side in SIDES * (1 + ROUNDS):
-            model.set_experts_implementation(side)
-            times[side].append(parts[name](model, ids))
-        stock, ours = (statistics.median(times[side][1:]) for side in SIDES)  # the first turn compiles
-        print(f"{name:<10}{stock:>9.2f}{ours:>9.2f}{stock / ours:>7.2f}", flush=True)
+    begin()
+    model = qwen3.build(qwen3.STOCK)
+    ids = torch.randint(model.config.vocab_size, (1, TOKENS), device=DEVICE)
+    print(f"{'ms':<10}{'stock':>9}{'Turnout':>9}{'ratio':>7}")
+    conclude([attempt(show, name, parts[name], model, ids) for name in chosen])
 
 
 if __name__ == "__main__":

@@ -4,19 +4,18 @@ The layer is small, so that the GPU never holds the host up. The two sides take 
 """
 
 import statistics
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from unittest.mock import patch
 
+import qwen3
 import torch
-import transformers
-from harness import DEVICE
-from model import milliseconds
+from harness import DEVICE, begin
+from meters import wall_milliseconds
 
 import turnout
-from turnout.integrations.transformers import quantize_experts, register
+from turnout.integrations.transformers import quantize_experts
 
 CHECKS = (
     "turnout.nn.moe.is_watched",
@@ -32,9 +31,8 @@ HIDDEN, EXPERTS, CALLS, ROUNDS = 256, 8, 200, 15
 
 def calls() -> dict[str, Callable[[], object]]:
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": HIDDEN, "num_experts": EXPERTS, "num_experts_per_tok": 2}
-    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=64, **sizes)
+    model = qwen3.build(num_hidden_layers=1, vocab_size=64, **sizes).model
     with DEVICE:
-        model = transformers.AutoModel.from_config(config, dtype="bfloat16", experts_implementation="turnout")
         layer = turnout.nn.MoE(HIDDEN, HIDDEN, EXPERTS, turnout.Router(2), dtype=torch.bfloat16)
         x = torch.randn(1, HIDDEN, dtype=torch.bfloat16)
         inputs = x, torch.tensor([[0, 1]]), torch.ones(1, 2, dtype=torch.bfloat16)
@@ -51,22 +49,20 @@ def microseconds(call: Callable[[], object], skipped: tuple[str, ...]) -> float:
     with ExitStack() as stack:
         for name in skipped:
             stack.enter_context(patch(name, lambda *args: None))
-        return 1e3 * milliseconds(call, CALLS)
+        return 1e3 * wall_milliseconds(call, CALLS)
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("This needs an NVIDIA GPU")
-    register()
+    begin()
     torch.set_grad_enabled(False)
-    print(f"{torch.cuda.get_device_name()}\n{'us a call':<22}{'checked':>9}{'without':>9}{'its spread':>12}")
+    print(f"{'us a call':<22}{'checked':>9}{'without':>9}{'its spread':>12}")
     for name, call in calls().items():
         call()  # compiles
         checked, without = zip(
             *[(microseconds(call, ()), microseconds(call, CHECKS)) for _ in range(ROUNDS)], strict=True
         )
         medians = f"{statistics.median(checked):>9.1f}{statistics.median(without):>9.1f}"
-        print(f"{name:<22}{medians}{statistics.stdev(without):>12.1f}", flush=True)
+        print(f"{name:<22}{medians}{statistics.stdev(without):>12.1f}")
 
 
 if __name__ == "__main__":

@@ -20,8 +20,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contenders import started
-from model import SIZES
+from harness import DEVICE, begin
+from layers import QWEN3
+from qwen3 import SIZES
+from workers import started
 
 import turnout
 from turnout import testing
@@ -91,9 +93,9 @@ class Server:
 
 
 def our_kernels(tokens: int) -> set[str]:
-    experts = testing.random_experts(128, 2048, 768, format="fp8_block", device="cuda")
-    ids = torch.zeros(tokens, 8, dtype=torch.int32, device="cuda")
-    x = torch.zeros(tokens, 2048, dtype=torch.bfloat16, device="cuda")
+    experts = testing.random_experts(QWEN3.experts, QWEN3.hidden, QWEN3.intermediate, format="fp8_block", device=DEVICE)
+    ids = torch.zeros(tokens, QWEN3.router.top_k, dtype=torch.int32, device=DEVICE)
+    x = torch.zeros(tokens, QWEN3.hidden, dtype=torch.bfloat16, device=DEVICE)
     return set(turnout.explain(x, turnout.Routing(ids, ids.float()), experts).kernels)
 
 
@@ -102,25 +104,31 @@ def main() -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="more of vLLM's engine arguments, as JSON")
     parser.add_argument("--patience", type=float, default=1200, help="seconds for the engines to start")
     parser.add_argument("--out", type=Path, help="a JSON file for the results, with each kernel's time")
-    args = parser.parse_args()
+    args, cells = parser.parse_args(), []
+    begin()
 
+    def save() -> None:
+        if args.out:
+            results = {"version": version("vllm"), "options": args.options, "cells": cells}
+            args.out.write_text(json.dumps(results, indent=1))
+
+    save()
     starts = {side: partial(Server, side == "plugin", args.options) for side in ("stock", "plugin")}
     with started(starts, args.patience) as servers:
-        if any(server.failure for server in servers.values()):
-            sys.exit("An engine did not start")
         print(f"\nvLLM {version('vllm')}\n\n| batch | | tokens/s | first token, ms |\n|---:|---|---:|---:|")
-        cells = []
         for batch in BATCHES:
             rounds = [{side: server.ask("serve", batch) for side, server in servers.items()} for _ in range(ROUNDS)]
-            for side in servers:
+            for side in (side for side, server in servers.items() if server.failure is None):
                 runs = [each[side] for each in rounds]
                 rate, wait = (statistics.median(run[name] for run in runs) for name in runs[0])
-                print(f"| {batch} | {side} | {rate:.1f} | {wait:.1f} |", flush=True)
+                print(f"| {batch} | {side} | {rate:.1f} | {wait:.1f} |")
                 cells.append({"batch": batch, "side": side, "runs": runs})
+                save()
         for cell in cells:  # last, as a profiler slows its process for good
             cell["kernel_ms"] = servers[cell["side"]].ask("kernel_milliseconds", cell["batch"]) or {}
-    if args.out:
-        args.out.write_text(json.dumps({"version": version("vllm"), "options": args.options, "cells": cells}, indent=1))
+            save()
+    if any(server.failure for server in servers.values()):
+        sys.exit("An engine failed")
     for cell in cells:
         ours = our_kernels(cell["batch"])
         if (ours <= cell["kernel_ms"].keys()) != (cell["side"] == "plugin"):

@@ -5,7 +5,7 @@ None if the library has no kernel for that layer. Modules are imported on demand
 """
 
 from importlib import import_module
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 
 from layers import Forward, Layer
 from packaging.version import Version
@@ -34,12 +34,18 @@ PEERS = {  # the module, its function, and what that takes after the layer
     "sonic": ("sonic", "sonic"),
     "flashinfer": ("flashinfer", "flashinfer"),
 }
+ON_AMPERE = ("vllm-triton", "marlin")  # what vLLM runs there: the first on bf16 weights, the second on all others
 
 
 def is_installed(peer: str) -> bool:
     """An older version does not count: vLLM brings a FlashInfer that lacks the layer."""
     needs = _LEAST_VERSIONS[PEERS[peer][0]].items()
     return all(any(Version(got.version) >= Version(least) for got in distributions(name=name)) for name, least in needs)
+
+
+def versions(peers: list[str]) -> list[str]:
+    packages = dict.fromkeys(name for peer in peers for name in _LEAST_VERSIONS[PEERS[peer][0]])
+    return [f"{name} {version(name)}" for name in packages]
 
 
 def build(peer: str, layer: Layer) -> Forward | None:

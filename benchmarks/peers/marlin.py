@@ -24,7 +24,9 @@ Arguments = dict[str, Any]  # of `fused_marlin_moe`
 
 def marlin(layer: Layer) -> Forward | None:
     experts = layer.experts
-    repack = {"mxfp4": _mxfp4, "nvfp4": _nvfp4, "int4": _int4, "fp8_channel": _fp8_channel}.get(encoding(experts.down))
+    repack = {"mxfp4": _mxfp4, "nvfp4": _nvfp4, "int4": _int4, "fp8_channel": _fp8}.get(encoding(experts.down))
+    if layer.is_on_ampere and encoding(experts.down) == "fp8_block":  # elsewhere vLLM multiplies these in FP8
+        repack = _fp8
     if repack is None:
         return None
     routes = Routes(layer)
@@ -85,9 +87,11 @@ def _nvfp4(first: Weight, second: Weight) -> Arguments:
     return _named(names, packed) | {"quant_type_id": scalar_types.float4_e2m1f.id}
 
 
-def _fp8_channel(first: Weight, second: Weight) -> Arguments:
+def _fp8(first: Weight, second: Weight) -> Arguments:
     stored = first.data, second.data, first.scale, second.scale
-    packed = marlin_utils_fp8.prepare_fp8_moe_layer_for_marlin(_module(first), *stored)
+    module = _module(first)
+    module.weight_block_size = first.block if encoding(first) == "fp8_block" else None
+    packed = marlin_utils_fp8.prepare_fp8_moe_layer_for_marlin(module, *stored)
     return _named("w1 w2 w1_scale w2_scale", packed) | {"quant_type_id": scalar_types.float8_e4m3fn.id}
 
 

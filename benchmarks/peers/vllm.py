@@ -25,6 +25,8 @@ from .tensors import empty, encoding, packed_zero_points
 
 def vllm_triton(layer: Layer) -> Forward | None:
     first, second = projections(layer.experts)
+    if layer.is_on_ampere and first.is_quantized:
+        return None
     scales = first.scale, second.scale
     match encoding(first):
         case "dense":
@@ -54,6 +56,8 @@ def vllm_triton(layer: Layer) -> Forward | None:
         return own_depth(inputs, min(depth, 8 * group), group)
 
     tiles = {"get_config_file_name": tuned_file, "_ensure_block_size_k_divisible": legal_depth}
+    if layer.is_on_ampere:  # the GPU keeps its own name, but Hopper's tiles would not fit
+        tiles["get_moe_configs"] = lambda *_: None
 
     def forward(batch: Batch) -> torch.Tensor:
         # The function refuses FP8 rows, so it gets a blank, and the rows where it would have quantised that.
