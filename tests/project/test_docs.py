@@ -24,14 +24,13 @@ def test_every_public_name_and_architecture_is_documented():
     assert {*turnout.__all__, *turnout.nn.__all__, *parallel.__all__, *ARCHITECTURES} <= set(re.findall(r"\w+", code))
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    folder = ROOT if page == "README.md" else ROOT / "docs"
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", PAGES[page]):
-        target = folder / (file or page)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / (file or page.name)
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", PAGES[target.name], re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
