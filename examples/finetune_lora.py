@@ -23,6 +23,8 @@ def main(
 ) -> None:
     if adapter.exists():
         raise typer.BadParameter(f"{adapter} exists already")
+    if not text.is_file():
+        raise typer.BadParameter(f"{text} is not a file")
     paragraphs = [each for each in text.read_text(encoding="utf-8-sig").split("\n\n") if each.strip()]
     if not paragraphs:
         raise typer.BadParameter(f"{text} holds no text")
