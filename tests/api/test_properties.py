@@ -1,6 +1,6 @@
 """Seeded random layers against the oracle. For a long run on a GPU, which prints what each shard ran:
 
-TURNOUT_CASES=2000 python -m pytest -n 16 -rP tests/test_properties.py
+TURNOUT_CASES=2000 python -m pytest -n 16 -rP tests/api/test_properties.py
 """
 
 import os
@@ -15,7 +15,7 @@ import turnout
 from support.cases import CASES, FORMATS, FP32, Problem, has_packed_form, plain
 from support.compiler import GPUS
 from support.hardware import GLUON_BACKENDS, GLUON_HERE, GPU, HAS_GPU
-from support.properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards, widened
+from support.properties import NEAR_TIE, SHARDS, Trial, draws, for_all, kernel_backends, near_ties, shards
 from turnout import Router, Routing, functional
 from turnout.backends import torch as torch_backend
 from turnout.convert.prepare import pack, unprepare
@@ -61,7 +61,7 @@ def test_kernels(shard, device):
 @pytest.mark.parametrize("check", [Trial.check_step, Trial.check_product], ids=["layer", "grouped_mm"])
 @pytest.mark.parametrize("shard", SHARDS if LONG_RUN else SIMPLEST, ids=str)
 def test_gradients(shard, check, device):
-    rank, shard = RANKS[SHARDS.index(shard) % len(RANKS)], widened(shard)
+    rank = RANKS[SHARDS.index(shard) % len(RANKS)]
     strategy = draws(shard, *[] if HAS_GPU else [60], least_tokens=LEAST_FOR_GRADIENTS)
     count = 10 if HAS_GPU else 1
     run_shard(shard, strategy, count, lambda draw, backends: check(Trial(shard, draw, device, rank), backends))

@@ -358,12 +358,6 @@ class Trial:
         return self._small(logits), case.router
 
 
-def widened(shard):
-    """Training rounds gate and up to 16 bits, and over a short row that does not always average out below 1%."""
-    experts, *sizes = shard.case.sizes
-    return replace(shard, case=replace(shard.case, sizes=(experts, *(size + 512 * (size < 512) for size in sizes))))
-
-
 def _zero_from(leaves):
     """The oracle's graph lacks the weights if no route has an expert here."""
     return sum(leaf.double().sum() * 0 for leaf in leaves.values())

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import turnout
 from support.cases import CASES, FP16, FP32, Case, Problem, plain
-from support.gradients import KERNEL_CASES, Training, assert_gradients_close, gradients, parameters, with_lora
+from support.gradients import KERNEL_CASES, Training, adapted, assert_gradients_close, gradients, parameters, with_lora
 from support.hardware import GLUON_BACKENDS
 from turnout import Experts, Lora, Router, Routing, Weight, reference, testing
 from turnout.convert.prepare import unprepare
@@ -193,9 +193,20 @@ def saved_bytes(problem, **options):
     return out, sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in given)
 
 
-def test_only_preactivations_and_narrow_rows_are_kept():
-    problem = Training(Case("mxfp4", "mxfp4"), torch.device("cpu"), rank=4)
-    assert saved_bytes(problem)[1] == 21 * 2 * (256 + 16 + 16) * 2
+@pytest.mark.parametrize(("intermediate", "itemsize"), [(128, 4), (256, 2)])
+def test_only_preactivations_and_narrow_rows_are_kept(intermediate, itemsize):
+    problem = Training(Case("mxfp4", "mxfp4", sizes=(6, 256, intermediate)), torch.device("cpu"), rank=4)
+    assert saved_bytes(problem)[1] == 21 * 2 * (2 * intermediate * itemsize + (16 + 16) * 2)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize(("activation", "hidden", "intermediate"), [("silu", 16, 128), ("relu2", 256, 256)])
+def test_no_row_in_thousands_is_off_when_training_runs_step_by_step(activation, hidden, intermediate, rank):
+    tokens, experts = 40_000, testing.random_experts(2, hidden, intermediate, activation=activation)
+    experts = adapted(experts, rank) if rank else experts
+    x, ids = testing.random_rows(tokens, hidden).requires_grad_(), torch.arange(tokens)[:, None] % 2
+    routing = Routing(ids, torch.full((tokens, 1), 0.7))
+    testing.assert_rows_close(turnout.apply_experts(x, routing, experts), reference.apply_experts(x, routing, experts))
 
 
 @pytest.mark.parametrize("options", [{"batch_invariant": True}, {"max_scratch_bytes": 2**22}])

@@ -95,6 +95,9 @@ class Backend(Protocol):
     def decline(self, work: Layer | Matmul) -> str | None:
         """Why this backend cannot do the work, or None if it can."""
 
+    def defer(self, work: Layer | Matmul) -> str | None:
+        """Why the next backend is faster at work that this one can do, or None. Only `ampere` has this function."""
+
     def forward(self, layer: Layer) -> None: ...
 
     def grouped_mm(self, matmul: Matmul) -> None: ...

@@ -65,7 +65,7 @@ def empty_kept(call: LayerCall) -> list[torch.Tensor]:
     kept, dtype, is_fused = [], working_dtype(call), _is_fused(call)
     for experts, top_k in _sets(call):
         routes, weights, dtypes = call.x.shape[0] * top_k, projections(experts), _input_dtypes(call, experts)
-        widths, stored = [each.shape[1] for each in weights[:-1]], kept_dtype(experts, dtype, dtypes[-1])
+        widths, stored = [each.shape[1] for each in weights[:-1]], kept_dtype(experts, dtype, dtypes[-1], is_fused)
         kept += [call.x.new_empty(routes, width, dtype=stored) for width in ([sum(widths)] if is_fused else widths)]
         for weight, its_dtype in zip(weights, dtypes, strict=True):
             kept += [call.x.new_empty(routes, padded_rank(weight.lora), dtype=its_dtype)] if weight.lora else []

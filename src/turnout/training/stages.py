@@ -16,8 +16,6 @@ from ..schedule import Plan
 from ..weights import Experts, gate_and_up, projections
 from .projection import PaddedLora, PerMatrix, PlannedOps, Projection, Target
 
-NARROW = 128
-
 Tensors = tuple[torch.Tensor, ...]
 Lows = tuple[torch.Tensor | None, ...]  # one for each projection
 
@@ -31,13 +29,15 @@ def intermediate_dtype(experts: Experts, dtype: torch.dtype, precision: str, in_
     return torch.float32 if in_pytorch or precision == "high" else dtype
 
 
-def kept_dtype(experts: Experts, dtype: torch.dtype, intermediate: torch.dtype) -> torch.dtype:
-    """Where the activation's derivative jumps, rounding to 16 bits would put values on the wrong side of it.
+def kept_dtype(experts: Experts, dtype: torch.dtype, intermediate: torch.dtype, is_fused: bool) -> torch.dtype:
+    """fp32 where rounding to 16 bits would cross a jump in the activation's derivative, or not average out over a row.
 
-    A narrow layer has too few values for the errors of that rounding to average out.
+    A forward pass that is not fused activates the kept values, so they must then meet the output's tighter bound too.
     """
-    is_sensitive = experts.activation.has_a_kink or experts.intermediate_size < NARROW
-    return torch.float32 if is_sensitive or intermediate != dtype else dtype
+    activation, (_, hidden, inner) = experts.activation, experts.down.shape
+    spoils_gradients = activation.has_a_kink or inner < 128
+    spoils_output = not is_fused and (min(hidden, inner) < 256 or activation.name == "relu2")  # a square doubles errors
+    return torch.float32 if spoils_gradients or spoils_output or intermediate != dtype else dtype
 
 
 class Stages(NamedTuple):
@@ -124,7 +124,7 @@ class Stages(NamedTuple):
 
     def _preactivations(self, first: list[Projection]) -> tuple[Tensors, Lows]:
         """Never from x rounded to FP8, which would put gradients several percent off."""
-        dtype = kept_dtype(self.experts, self.x.dtype, self.intermediate)
+        dtype = kept_dtype(self.experts, self.x.dtype, self.intermediate, self.is_fused)
         results = [each.forward(self.x, dtype, exact_weights=self.experts.activation.has_a_kink) for each in first]
         return tuple(result for result, _ in results), tuple(low for _, low in results)
 

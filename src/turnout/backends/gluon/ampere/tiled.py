@@ -21,7 +21,7 @@ from .epilogue import finish
 from .mainloop import multiply
 from .tilings import tiling
 
-FEW_ROWS = 16
+FEW_ROWS, TAKES_SHARED = 16, False
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class TiledKernel(Protocol):
     FEW_ROWS: int
     """For each expert, on average: up to here, a variant with narrower tiles is faster."""
 
+    TAKES_SHARED: bool
+
     def numerics(self, work: Layer | Matmul, narrow: bool) -> Numerics: ...
 
     def run_gemms(
@@ -40,7 +42,7 @@ class TiledKernel(Protocol):
     ) -> None:
         """`matrices` are the first GEMM's low and high halves, then the second GEMM's weight if there is one.
 
-        A module that sets `TAKES_SHARED` also takes one of two keywords, and a worklist without bounds:
+        With `TAKES_SHARED` it also takes one of two keywords, and a worklist without bounds:
 
         - `shared`, a `Chain` like the routed experts', for the tokens in order.
         - `beside`: the launch before is of this kernel too, and this one needs nothing that it writes.
@@ -139,7 +141,7 @@ def _run(kernel: TiledKernel, chains: list[Chain], work: Worklist, narrow: bool,
 
 
 def takes_shared(kernel: TiledKernel, layer: Layer) -> str | None:
-    if not getattr(kernel, "TAKES_SHARED", False):
+    if not kernel.TAKES_SHARED:
         return None
     is_alike = _compiled_for(layer) == _compiled_for(layer.shared_alone())
     if is_alike and layer.experts.activation_table is None and not _weighs_inside(layer):

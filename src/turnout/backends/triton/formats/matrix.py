@@ -10,6 +10,7 @@ import triton.language as tl
 from ....formats.fp8_block import FP8
 from ....strides import last_offset
 from ....weights import MAX_SIDE, Rows, Weight
+from ...common.fp8 import as_bytes
 from .decode import decode_fp8
 
 
@@ -81,8 +82,7 @@ def _end_of(scale: torch.Tensor) -> int:
 
 
 def readable(tensor: torch.Tensor, native_fp8: bool) -> torch.Tensor:
-    """FP8 that is to be decoded goes in as bytes: before SM89, Triton refuses the very type."""
-    return tensor.view(torch.uint8) if tensor.dtype == FP8 and not native_fp8 else tensor
+    return tensor if native_fp8 else as_bytes(tensor)
 
 
 @triton.jit
