@@ -39,6 +39,14 @@ def test_high_precision_never_overflows_an_fp16_intermediate(format, backend, de
     problem.check(problem.run())
 
 
+@pytest.mark.parametrize("tokens", [2, 9])
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_formats_of_bf16_models_never_overflow_it(format, tokens, backend, device):
+    problem = Problem(huge(format, backend), device, backend, tokens=tokens)
+    shrink_down(problem)
+    problem.check(problem.run())
+
+
 @pytest.mark.parametrize("out_dtype", [FP32, torch.bfloat16])
 def test_routes_do_not_overflow_fp16_on_their_way_to_a_wider_result(out_dtype, backend, device):
     problem = Problem(huge("fp8_block", backend, out_dtype=out_dtype), device, backend, tokens=5)

@@ -9,7 +9,7 @@ import torch
 import turnout
 from support import hardware
 from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain
-from support.compiler import B300, GPUS
+from support.compiler import B300, GPUS, argument
 from support.hardware import GLUON_BACKENDS
 from turnout import Routing, reference, testing
 from turnout.backends import Layer, Term
@@ -193,7 +193,7 @@ def test_those_are_all_the_ampere_tilings():
     for case, counts in product(GLUON_CASES, GLUON_COUNTS):
         with record() as launches:
             ampere.forward(layer_of(*problem_with(case, counts, META, "ampere"), GPUS[86]))
-        chosen |= {each.args[-2] for each in launches if "tiled" in each.name}
+        chosen |= {argument(each, "TILING") for each in launches if "tiled" in each.name}
     codecs = Codec(8), Codec(16, takes_fp8=True), Codec(2, lines=2)
     assert chosen == {tiling(narrow, codec) for narrow in (False, True) for codec in codecs}
     assert {width for each in chosen for width in each.block_ms} <= set(EACH_WIDTH)
@@ -219,7 +219,7 @@ def test_those_are_all_the_hopper_tilings():
         with record() as launches:
             hopper.forward(layer_of(problem, routing, H100))
         loop = hopper.formats.LOOPS[problem.experts.down.format]
-        chosen |= {(loop, replace(each.args[-1], codec=None)) for each in launches if "tiled" in each.name}
+        chosen |= {(loop, replace(argument(each, "TILING"), codec=None)) for each in launches if "tiled" in each.name}
     for loop, narrow, biased, terms in product(hopper.formats.LOOPS.values(), (False, True), (False, True), (1, 2)):
         offered.add((loop, loop.tiling(narrow, torch.bfloat16, terms, biased, Codec(2))))
     strips = hopper.formats.strips

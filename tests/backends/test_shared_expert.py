@@ -9,7 +9,7 @@ import torch
 
 import turnout
 from support.cases import DEEPSEEK_V4, FP16, FP32, Case, Problem
-from support.compiler import GPUS
+from support.compiler import GPUS, argument
 from support.hardware import HAS_GPU, HOPPER
 from support.pretend import empty_batch, pretend_gpu
 from turnout import Activation, Router, Routing, testing
@@ -136,8 +136,8 @@ def test_a_launch_skips_its_wait_only_right_behind_the_shared_experts():
         call = describe(turnout.apply_experts, problem.x, strided, problem.experts, **problem.options)
         started = launches(call, GPUS[90], 170)
         for before, launch in pairwise(started):
-            if launch.name == "hopper_tiled_gemm" and launch.args[launch.kernel.arg_names.index("BESIDE")]:
-                assert before.name == launch.name and before.args[before.kernel.arg_names.index("experts")] == 1
+            if launch.name == "hopper_tiled_gemm" and argument(launch, "BESIDE"):
+                assert before.name == launch.name and argument(before, "experts") == 1
                 found += 1
     assert found == 3
 

@@ -1,6 +1,7 @@
 """The Triton backend's own parts. What every backend must do is in test_layer.py and test_grouped_mm.py."""
 
 import math
+from itertools import chain
 
 import pytest
 import torch
@@ -126,7 +127,9 @@ def test_fp8_needs_no_fp8_hardware_and_then_rounds_nothing_to_it(case, device):
     [
         (format, tile)
         for format, kind in zip(FORMATS, ("16-bit", "fp8", "e2m1", "4-bit", "scaled 4-bit"), strict=True)
-        for tile in (*tiles.KINDS[kind].tiles, *(tile for (of, _), tile in tiles.WIDEST.items() if of == kind))
+        for tile in dict.fromkeys(
+            chain(tiles.KINDS[kind].tiles, *(own for (of, _), own in tiles.WIDEST.items() if of == kind))
+        )
     ],
     ids=str,
 )

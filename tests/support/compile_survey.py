@@ -15,7 +15,7 @@ import torch
 
 import turnout
 from support.cases import CASES, FORMATS, FP16, FP32, GPU_CASES, Case, Problem
-from support.compiler import GPUS, compile_for, faults, stores_to_shared
+from support.compiler import GPUS, argument, compile_for, faults, stores_to_shared
 from turnout import Router, testing
 from turnout.backends.common.launch import record
 from turnout.backends.triton import dequantize, quantize_into
@@ -91,10 +91,6 @@ def other_launches(gpu):
             ids = torch.empty(tokens, 8, dtype=torch.int32, device=META)
             align(ids, 64, 256, False, None, None, gpu)
     return found
-
-
-def argument(launch, name):
-    return launch.args[launch.kernel.arg_names.index(name)]
 
 
 def family(launch):

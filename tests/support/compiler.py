@@ -33,6 +33,10 @@ def compile_for(launch, gpu):
     return launch.compile()
 
 
+def argument(launch, name):
+    return launch.args[launch.kernel.arg_names.index(name)]
+
+
 def faults(launch, gpu):
     """What would stop a kernel from starting, or quietly cost it much of its speed."""
     with triton.knobs.nvidia.scope(), redirect_stdout(io.StringIO()) as log:

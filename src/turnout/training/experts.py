@@ -39,19 +39,17 @@ def keeps(call: LayerCall) -> bool:
 def _is_fused(call: LayerCall) -> bool:
     """Whether the kernels of inference can keep the pre-activations. Otherwise the layer runs step by step.
 
-    They cannot add LoRA. Nor do they leave x and the weights unrounded where the gradients need that, or widen an fp16
-    intermediate beside quantised weights. With one route a token, the steps move fewer bytes, as they need not combine.
+    They cannot add LoRA. Nor do they leave x and the weights unrounded where the gradients need that. With one route
+    a token, the steps move fewer bytes, as they need not combine.
     """
     if has_lora(call.experts) or top_k_of(call.routing) == 1:
         return False
-    return not any([_needs_steps(call, each) for each, _ in _sets(call)])
+    return not any([_rounds_operands(each, call.precision) for each, _ in _sets(call)])
 
 
-def _needs_steps(call: LayerCall, experts: Experts) -> bool:
-    if call.precision in FORMATS[experts.down.format].FP8_PRECISIONS:
-        return True
-    could_overflow = call.x.dtype == torch.float16 and call.precision != "high"
-    return experts.down.is_quantized and (experts.activation.has_a_kink or could_overflow)
+def _rounds_operands(experts: Experts, precision: str) -> bool:
+    down = experts.down
+    return precision in FORMATS[down.format].FP8_PRECISIONS or (down.is_quantized and experts.activation.has_a_kink)
 
 
 def _sets(call: LayerCall) -> list[tuple[Experts, int]]:

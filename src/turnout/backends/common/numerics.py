@@ -4,7 +4,7 @@ import torch
 
 from ...formats.fp8_block import FP8
 from ...weights import Weight, gate_and_up
-from .. import Layer, Matmul, Numerics
+from .. import Layer, Matmul
 
 
 def weights_of(work: Layer | Matmul) -> tuple[Weight, ...]:
@@ -32,9 +32,3 @@ def outputs_dtype(work: Layer | Matmul, usual: torch.dtype) -> torch.dtype:
     if work.precision == "high":
         return torch.float32
     return work.out.dtype if usual == torch.float16 else usual
-
-
-def in_sixteen_bits(work: Layer | Matmul) -> Numerics:
-    """For kernels that multiply x and the intermediate in one 16-bit type."""
-    dtype = wide_dtype(work)
-    return Numerics(dtype, dtype, outputs_dtype(work, dtype), "row" if guards_fp16(work) else None)

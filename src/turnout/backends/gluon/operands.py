@@ -15,7 +15,8 @@ class Codec:
     """What a format's device functions are compiled for."""
 
     k_width: int  # neighbouring inputs that a lane holds of an operand of mma
-    takes_fp8: bool = False  # FP8 rows are read as they are, and the intermediate is bf16 whatever x is
+    takes_fp8: bool = False  # FP8 rows are read as they are
+    bf16_intermediate: bool = False  # whatever x is: models in this format are made in bf16, and can overflow fp16
     block_scaled: bool = False  # the product of each 128 inputs is to be multiplied by a scale
     row_factors: bool = False  # each output's finished sum is to be multiplied by a factor
     gain: float = 1.0  # multiplies those factors

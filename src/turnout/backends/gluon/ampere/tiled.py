@@ -7,13 +7,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....device import Gpu
-from ....weights import Rows, Weight
+from ....weights import Rows
 from ... import Layer, Matmul, Numerics
 from ...common.launch import launch
-from ...common.numerics import in_sixteen_bits, outputs_dtype, weights_of, wide_dtype
+from ...common.numerics import outputs_dtype, weights_of, wide_dtype
 from ...common.pdl import chained, pass_on
-from ..formats import DECODERS
+from ..formats import DECODERS, codec_of
 from ..intrinsics import sync_warps
+from ..numerics import in_sixteen_bits
 from ..operands import Codec
 from ..tiled.queue import count_row_tiles, locate, take_ticket
 from ..tiled.records import CHUNK, Gemm, Worklist, column_tiles, count
@@ -32,14 +33,7 @@ class _Product:
     codec: Codec
 
 
-def codec_of(weight: Weight, dtype: torch.dtype) -> Codec:
-    codec = DECODERS[weight.format].codec(weight, dtype)
-    assert codec is not None
-    return codec
-
-
 def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
-    """FP8 weights decode exactly to either 16-bit type, so their intermediate need not have the type of x."""
     if not codec_of(weights_of(work)[0], work.x.dtype).takes_fp8:
         return in_sixteen_bits(work)
     if work.precision == "high":
@@ -109,11 +103,8 @@ def _run_queue(
 def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, narrow: bool, gpu: Gpu) -> None:
     weight = matrices[0].weight
     decoder, pdl = DECODERS[weight.format], chained(gpu)
-    first, second = (
-        _Product(gemm.inputs, replace(codec_of(weight, gemm.x.dtype), read_once=narrow))
-        for gemm in (gemms[0], gemms[-1])
-    )
-    chosen = tiling(narrow, first.codec)
+    codec = replace(codec_of(weight, gemms[0].x.dtype), read_once=narrow)
+    first, second, chosen = _Product(gemms[0].inputs, codec), _Product(gemms[-1].inputs, codec), tiling(narrow, codec)
     launch(
         ampere_tiled_gemm,
         chosen.resident_blocks(gpu),

@@ -36,3 +36,10 @@ DECODERS: dict[str, Decoder] = {
     "nvfp4_packed": nvfp4_packed,
     "int4_packed": int4_packed,
 }
+
+
+def codec_of(weight: Weight, dtype: torch.dtype) -> Codec:
+    """Of a weight that the backend has not declined."""
+    codec = DECODERS[weight.format].codec(weight, dtype)
+    assert codec is not None
+    return codec

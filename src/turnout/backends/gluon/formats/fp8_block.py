@@ -15,9 +15,10 @@ BLOCKS = f"{BLOCK}, or of whole rows"
 
 def codec(weight: Weight, dtype: torch.dtype) -> Codec | None:
     assert weight.block is not None
-    if weight.block == BLOCK:
-        return Codec(k_width=16, takes_fp8=True, block_scaled=True)
-    return Codec(k_width=16, takes_fp8=True, row_factors=True) if weight.block[1] >= weight.shape[2] else None
+    in_blocks = weight.block == BLOCK
+    if not in_blocks and weight.block[1] < weight.shape[2]:
+        return None
+    return Codec(k_width=16, takes_fp8=True, bf16_intermediate=True, block_scaled=in_blocks, row_factors=not in_blocks)
 
 
 @gluon.jit

@@ -27,7 +27,7 @@ lop3.b32 $1, signs, 0x80808080, found, 0xEA; mov.b32 $0, first; }}""")
 
 
 def codec(weight: Weight, dtype: torch.dtype) -> Codec | None:
-    return Codec(k_width=2, row_factors=True, gain=1 / 32 if dtype == FP8 else 1.0, lines=2)
+    return Codec(k_width=2, bf16_intermediate=True, row_factors=True, gain=1 / 32 if dtype == FP8 else 1.0, lines=2)
 
 
 @gluon.jit

@@ -21,8 +21,9 @@ from ...common.numerics import wide_dtype
 from ...common.padding import power_of_two
 from ...common.pdl import chained
 from ...common.strided import strided
-from ..formats import DECODERS
+from ..formats import DECODERS, codec_of
 from ..inputs import readable
+from ..numerics import unscaled_intermediate
 from ..operands import Codec, FlatMatrix, flat_matrix
 from .active_experts import MOST_ROUTES, find_active
 from .kernels import streamed_down, streamed_up
@@ -141,9 +142,7 @@ def forward(layer: Layer) -> None:
 
 def _codec(layer: Layer) -> Codec:
     """The backend declines projections whose codecs differ."""
-    codec = DECODERS[layer.experts.down.format].codec(layer.experts.down, wide_dtype(layer))
-    assert codec is not None
-    return codec
+    return codec_of(layer.experts.down, wide_dtype(layer))
 
 
 def _input_dtype(layer: Layer) -> torch.dtype:
@@ -166,7 +165,7 @@ def _arguments(layer: Layer, x: torch.Tensor, top_k: int) -> _Arguments:
         flat_matrix(gate or up),
         flat_matrix(up),
         flat_matrix(Rows(experts.down)),
-        x.new_empty((x.shape[0] * top_k, shape.intermediate), dtype=torch.bfloat16 if codec.takes_fp8 else x.dtype),
+        x.new_empty((x.shape[0] * top_k, shape.intermediate), dtype=unscaled_intermediate(layer)),
         experts.activation_table,
         (decoder.load_item, decoder.decode, decoder.row_factor, codec, shape),
     )

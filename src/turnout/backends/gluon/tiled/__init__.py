@@ -17,7 +17,7 @@ from ...common.numerics import wide_dtype
 from ...common.quantize import BLOCK, empty_rows, quantize_by_row, quantize_into
 from ...common.sorting import counts_bytes, route_and_plan
 from ...common.unrouted import fill_unrouted
-from ..formats import DECODERS
+from ..formats import codec_of
 from ..inputs import contiguous, needs_copy, readable
 from ..operands import flat_matrix
 from .queue import clear_ticket
@@ -87,7 +87,7 @@ def forward(kernel: TiledKernel, layer: Layer) -> None:
         shared = chains[1].gemms[1].out
     elif beside:
         shared = _start_shared(kernel, layer, inputs[-1][0], counters[2 + local :])
-    if numerics.scaled == "row":  # a row's scale is known only once all of its tiles are done
+    if _takes_two_launches(numerics):
         _run(kernel, [Chain(gemms[:1], matrices[:2]) for gemms, matrices in chains], work, narrow, gpu, beside)
         chains = [_second_alone(*each, numerics, gpu) for each in zip(chains, (plan.offsets[-1:], None), strict=False)]
         work, beside = work._replace(counters=counters[1:]), False
@@ -128,11 +128,18 @@ def _chain(
     return Chain((first, _gemm(between, down, down, hidden, parts, None, plain)), (gate or up, up, down))
 
 
+def _takes_two_launches(numerics: Numerics) -> bool:
+    """A row's scale is known only once all of its tiles are done, and a launch multiplies in one type."""
+    return numerics.scaled == "row" or numerics.x != numerics.intermediate
+
+
 def _second_alone(chain: Chain, end: torch.Tensor | None, numerics: Numerics, gpu: Gpu) -> Chain:
-    """Once the first has run: on its rows before `end`, each with a scale."""
+    """Once the first has run, on its rows before `end`."""
     second, down = chain.gemms[1], chain.matrices[2]
-    codes, factors = quantize_by_row(second.x, None, numerics.intermediate, gpu, end)
-    return Chain((second._replace(x=codes, x_stride=codes.stride(0), x_factor=factors),), (down, down))
+    if numerics.scaled == "row":
+        codes, factors = quantize_by_row(second.x, None, numerics.intermediate, gpu, end)
+        second = second._replace(x=codes, x_stride=codes.stride(0), x_factor=factors)
+    return Chain((second,), (down, down))
 
 
 def _run(kernel: TiledKernel, chains: list[Chain], work: Worklist, narrow: bool, gpu: Gpu, beside: bool) -> None:
@@ -146,7 +153,7 @@ def takes_shared(kernel: TiledKernel, layer: Layer) -> str | None:
     is_alike = _compiled_for(layer) == _compiled_for(layer.shared_alone())
     if is_alike and layer.experts.activation_table is None and not _weighs_inside(layer):
         return "inside"
-    return None if _apart(kernel, layer)[1].scaled == "row" else "beside"
+    return None if _takes_two_launches(_apart(kernel, layer)[1]) else "beside"
 
 
 def _weighs_inside(layer: Layer) -> bool:
@@ -159,7 +166,7 @@ def _compiled_for(layer: Layer) -> tuple[Any, ...]:
     experts, (gate, up) = layer.experts, gate_and_up(layer.experts)
     weights = (gate or up).weight, up.weight, experts.down
     dtypes = [{name: tensor.dtype for name, tensor in weight.tensors().items()} for weight in weights]
-    codec = DECODERS[experts.down.format].codec(experts.down, wide_dtype(layer))
+    codec = codec_of(experts.down, wide_dtype(layer))
     form = experts.activation, gate is None, experts.rounding, experts.activation_table is None
     return experts.down.format, codec, dtypes, form
 

@@ -8,7 +8,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .....weights import Rows
 from .... import Layer, Matmul, Numerics
-from ....common.numerics import in_sixteen_bits
+from ...numerics import in_sixteen_bits
 from ...operands import Codec
 from ..pipeline.accumulators import SHARE, by_token, piece_tokens, zero_sums
 from ..pipeline.records import HALF_N, Ring, Tiling

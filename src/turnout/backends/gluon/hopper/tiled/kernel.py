@@ -16,7 +16,7 @@ from .....device import Gpu
 from .....weights import Rows
 from ....common.launch import launch
 from ....common.pdl import await_previous, chained, pass_on, release_fenced
-from ...formats import DECODERS
+from ...formats import DECODERS, codec_of
 from ...inputs import is_input_major
 from ...tiled import Chain
 from ...tiled.records import CHUNK, Gemm, Worklist, count
@@ -129,8 +129,7 @@ def run_gemms(
 ) -> None:
     weight, x, x_scale = matrices[0].weight, gemms[0].x, gemms[0].x_scale
     decoder, loop = DECODERS[weight.format], LOOPS[weight.format]
-    codec, decode = decoder.codec(weight, x.dtype), decoder.decode
-    assert codec is not None
+    codec, decode = codec_of(weight, x.dtype), decoder.decode
     if gemms[0].fusion.value.transposed:
         loop, decode = DGRAD_LOOPS[weight.format], DGRAD_LOOPS[weight.format].decode
     biased = any(rows.weight.bias is not None for rows in matrices)
