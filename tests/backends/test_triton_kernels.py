@@ -122,14 +122,17 @@ def test_fp8_needs_no_fp8_hardware_and_then_rounds_nothing_to_it(case, device):
     problem.check(out)
 
 
+def tiles_of(kind):
+    widest = (own for (of, _), own in tiles.WIDEST.items() if of == kind)
+    return dict.fromkeys(chain(tiles.KINDS[kind].tiles, *widest))
+
+
 @pytest.mark.parametrize(
     ("format", "tile"),
     [
         (format, tile)
         for format, kind in zip(FORMATS, ("16-bit", "fp8", "e2m1", "4-bit", "scaled 4-bit"), strict=True)
-        for tile in dict.fromkeys(
-            chain(tiles.KINDS[kind].tiles, *(own for (of, _), own in tiles.WIDEST.items() if of == kind))
-        )
+        for tile in tiles_of(kind)
     ],
     ids=str,
 )
