@@ -3,7 +3,7 @@
 Captured graphs go on reading those addresses, and the engine goes on moving, offloading and reloading those objects.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import torch
 
 from ...convert.prepare import prepare, unprepare
 from ...formats.parts import Block
-from ...weights import Experts, Placement, Weight, projections
+from ...unchecked import UncheckedExperts, UncheckedWeight
+from ...weights import Experts, Placement, projections
 from .recipe import Recipe
 
 STEMS = "w13", "w2"
@@ -33,40 +34,50 @@ class ExpertParameters:
         self.layer, self.recipe = layer, recipe
         self._storages = dict(zip(STEMS, (recipe.gate_up, recipe.down), strict=True))
         self._holders: list[_Holders] = []
+        self.hidden_size = 0  # with any padding; known once they are converted
 
     @property
     def is_converted(self) -> bool:
         """Converted codes are kept flat. A reload gives them back their three axes, without telling the plugin."""
         return self._tensor(f"w2_{self.recipe.down.leaves[0]}").ndim == 2
 
-    def experts(self, placement: Placement | None = None) -> Experts:
+    def experts(self) -> Experts:
+        return self.unchecked(None).build()
+
+    def unchecked(self, placement: Placement | None) -> UncheckedExperts:
+        """For a call, which checks them only if no launch script knows their outline yet."""
         if not self._holders:
             raise RuntimeError("The layer was called before process_weights_after_loading")
         weights = []
         for held in self._holders:
             tensors: dict[str, Any] = {field: self._tensor(name) for field, name in held.names.items()}
-            weights.append(Weight(tensors.pop("data").view(held.shape), held.format, block=held.block, **tensors))
-        return self._as_experts(weights, placement)
+            data = tensors.pop("data").view(held.shape)
+            weights.append(UncheckedWeight(data, held.format, block=held.block, **tensors))
+        recipe = self.recipe
+        return UncheckedExperts(tuple(weights), recipe.activation, recipe.layout, recipe.weight_on, placement=placement)
 
     def as_loaded(self) -> Experts:
         """Without the biases."""
-        return self._as_experts(
+        gate_up, down = (
             storage.read({leaf: self._tensor(f"{stem}_{leaf}") for leaf in storage.leaves})
             for stem, storage in self._storages.items()
         )
+        recipe = self.recipe
+        return Experts(gate_up, down, activation=recipe.activation, layout=recipe.layout, weight_on=recipe.weight_on)
 
     def convert(self, biases: Mapping[str, str]) -> None:
         """After every load. `biases` has the parameter's name for each stem that has one."""
         if self.is_converted:
             return
-        self._holders = []
-        for (stem, storage), weight in zip(self._storages.items(), projections(prepare(self.as_loaded())), strict=True):
+        prepared = prepare(self.as_loaded())
+        self._holders, self.hidden_size = [], prepared.hidden_size
+        for (stem, storage), weight in zip(self._storages.items(), projections(prepared), strict=True):
             tensors, loaded = weight.tensors(), [f"{stem}_{leaf}" for leaf in storage.leaves]
             # Zero points and global scales get new parameters, so that `restore` finds the loaded ones unchanged.
-            names = dict(
-                zip(tensors, [*loaded[:2], *(f"{stem}_turnout_{each}" for each in [*tensors][2:])], strict=True)
-            )
-            if weight.data.dtype != self._tensor(loaded[0]).dtype or len(tensors) > 2 or weight.data.ndim > 3:
+            added = [f"{stem}_turnout_{field}" for field in tensors if field not in ("data", "scale")]
+            names = dict(zip(tensors, loaded[:2] + added, strict=True))
+            is_repacked = weight.data.dtype != self._tensor(loaded[0]).dtype or weight.data.ndim > 3
+            if is_repacked or added:
                 for field, tensor in (tensors | {"data": weight.data.flatten(1)}).items():
                     self._put(names[field], tensor)
             if stem in biases:
@@ -104,11 +115,6 @@ class ExpertParameters:
             for name in attributes.keys() & {"weight_loader", "_weight_loader"}:
                 if not hasattr(attributes[name], "is_guarded"):
                     attributes[name] = guarded(attributes[name])
-
-    def _as_experts(self, weights: Iterable[Weight], placement: Placement | None = None) -> Experts:
-        recipe, (gate_up, down) = self.recipe, weights
-        options: dict[str, Any] = {"layout": recipe.layout, "weight_on": recipe.weight_on, "placement": placement}
-        return Experts(gate_up, down, activation=recipe.activation, **options)
 
     def _tensor(self, name: str) -> torch.Tensor:
         return getattr(self.layer, name).data  # a subclass of Parameter would send every call through the dispatcher

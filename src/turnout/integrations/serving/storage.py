@@ -17,10 +17,12 @@ from .plugin import NotCovered
 
 
 class Storage(NamedTuple):
-    """Attributes:
-    layout: one of `LAYOUTS`.
-    leaves: what follows `w13_` or `w2_` in the parameters' names: the codes, then the scales, then any other.
-    is_transposed: the two are those of compressed-tensors' INT4, with the inputs first.
+    """One way to hold a projection.
+
+    Attributes:
+        layout: one of `LAYOUTS`.
+        leaves: what follows `w13_` or `w2_` in the parameters' names: the codes, then the scales, then any other.
+        is_transposed: the codes and scales are those of compressed-tensors' INT4, but with the inputs first.
     """
 
     layout: str
