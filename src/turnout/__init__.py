@@ -9,7 +9,7 @@ from .dryrun import flops as _flops  # it gives PyTorch its formulas
 from .dryrun.explain import Explanation, explain
 from .dryrun.warmup import warmup
 from .functional import apply_experts, grouped_experts, grouped_mm, moe, moe_block, plan, route, router_logits
-from .integrations import huggingface as _huggingface  # it adds itself to the hosts of LoRA
+from .integrations import huggingface as _huggingface  # it adds itself to `nn.libraries`
 from .routing import Router, Routing
 from .schedule import Plan
 from .weights import Experts, Lora, Placement, Weight

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import turnout
 from support.tiny_models import build
-from turnout.checkpoints import rounding
+from turnout.checkpoints import shards
 from turnout.cli import app
 
 
@@ -69,15 +69,15 @@ def test_nothing_is_overwritten(source):
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError("No space left on device")])
 def test_no_half_written_folder_loads(source, tmp_path, monkeypatch, failure):
-    def fail_at_the_second(*args, save=rounding.save_file):
+    def fail_at_the_second(*args, save=shards.save_file):
         save(*args)
-        monkeypatch.setattr(rounding, "save_file", fail)
+        monkeypatch.setattr(shards, "save_file", fail)
 
     def fail(*args):
         shutil.copytree(tmp_path / "dest", tmp_path / "killed")  # what would be left with no chance to clean up
         raise failure
 
-    monkeypatch.setattr(rounding, "save_file", fail_at_the_second)
+    monkeypatch.setattr(shards, "save_file", fail_at_the_second)
     assert quantize(source, tmp_path / "dest").exit_code != 0 and not (tmp_path / "dest").exists()
     with pytest.raises(FileNotFoundError):
         turnout.load_experts(tmp_path / "killed", 0)

@@ -12,7 +12,8 @@ from turnout import Weight, formats, reference, testing
 from turnout.backends import triton as triton_backend
 from turnout.convert.prepare import pack, unprepare
 from turnout.convert.quantization import quantize_into
-from turnout.convert.sharding import Share, join, shard
+from turnout.convert.sharding import Share, shard
+from turnout.convert.stacking import stack_experts
 from turnout.dispatch.selection import GLUON
 from turnout.nn import ExpertsModule
 from turnout.weights import gate_and_up, projections
@@ -107,7 +108,7 @@ def test_the_kernel_that_rounds_to_prepared_mxfp4_has_the_same_bits_at_every_siz
 @every_form
 def test_shares_of_the_experts_join_to_the_layer(format, block, packed):
     whole = layer(format, block, packed, layout="interleaved")
-    joined = join([shard(whole, Share(rank, 3)) for rank in range(3)], torch.device("cpu"))
+    joined = stack_experts([shard(whole, Share(rank, 3)) for rank in range(3)], whole.num_experts, torch.device("cpu"))
     for actual, expected in zip(projections(joined), projections(whole), strict=True):
         assert_same_bits(actual.tensors(), expected.tensors())
 

@@ -8,7 +8,7 @@ import torch
 from support.hooked_models import EXPERTS_CLASSES, HIDDEN, VOCABULARY, build, on_our_kernels, relative_error
 from turnout import testing
 from turnout.integrations import transformers as plugin
-from turnout.nn.attachments import ROUTER
+from turnout.nn.missing_experts import ROUTER
 
 # All of these are newer than transformers 5.17.
 REFUSED = {

@@ -191,7 +191,7 @@ def initialise(way):
         layer.experts.quantize("mxfp4")
     options = {"shard_placement_fn": lambda each: Shard(each.ndim - 1)} if way == "columns" else {}
     sharded(model, mesh, way == "parallel", **options).to_empty(device="cpu")
-    with mock.patch("turnout.nn.shards._SLAB", 3 * 128 * 128):
+    with mock.patch("turnout.nn.distributed._SLAB", 3 * 128 * 128):
         for each in model, alone:
             torch.manual_seed(1)
             for layer in each:

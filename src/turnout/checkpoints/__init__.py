@@ -1,4 +1,4 @@
-"""One MoE layer out of a safetensors checkpoint."""
+"""Safetensors checkpoints: reading one MoE layer, and writing quantised experts in the layouts that others publish."""
 
 import os
 

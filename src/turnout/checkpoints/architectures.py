@@ -46,8 +46,8 @@ def _activation(field: str, name: str, limit: float | None = None) -> Activation
     return Activation(_ACTIVATIONS[name], limit=limit)
 
 
-def _any(size: int | None) -> bool | None:
-    """The default sizes are above 0, but other code than transformers' takes a missing one to mean none."""
+def _exists(size: int | None) -> bool | None:
+    """Without a size the tensors must tell: transformers then has a shared expert, and other code has none."""
     return None if size is None else size > 0
 
 
@@ -65,7 +65,7 @@ class _Qwen2(_Qwen3):
     shared_expert_intermediate_size: int = 5632
 
     def architecture(self) -> Architecture:
-        return super().architecture()._replace(shared=_any(self.shared_expert_intermediate_size), shared_gate=True)
+        return super().architecture()._replace(shared=_exists(self.shared_expert_intermediate_size), shared_gate=True)
 
 
 class _Qwen3Next(_Qwen2):
@@ -78,7 +78,7 @@ class _Qwen35(ModelConfig):
     shared_expert_intermediate_size: int = 512
 
     def architecture(self) -> Architecture:
-        return super().architecture()._replace(shared=_any(self.shared_expert_intermediate_size), shared_gate=True)
+        return super().architecture()._replace(shared=_exists(self.shared_expert_intermediate_size), shared_gate=True)
 
 
 class _Qwen3Vl(ModelConfig):
@@ -135,7 +135,7 @@ class _MiniMaxM3(_MiniMaxM2):
     shared_intermediate_size: int = 3072
 
     def architecture(self) -> Architecture:
-        router, shared = self._router(self.routed_scaling_factor), _any(self.shared_intermediate_size)
+        router, shared = self._router(self.routed_scaling_factor), _exists(self.shared_intermediate_size)
         activation = Activation("gpt_oss", limit=self.swiglu_limit, alpha=self.swiglu_alpha)
         return Architecture(router, activation, choice_bias=True, shared=shared)
 
@@ -163,7 +163,7 @@ class _DeepSeekV2(ModelConfig, kw_only=True):
                 )
             options |= {"num_groups": self.n_group, "top_groups": self.topk_group}
         router = Router(self.num_experts_per_tok, **options)
-        return super().architecture()._replace(router=router, shared=_any(self.n_shared_experts))
+        return super().architecture()._replace(router=router, shared=_exists(self.n_shared_experts))
 
 
 class _DeepSeekV3(ModelConfig):
@@ -187,7 +187,7 @@ class _DeepSeekV3(ModelConfig):
             num_groups=self.n_group,
             top_groups=self.topk_group,
         )
-        return super().architecture()._replace(router=router, choice_bias=True, shared=_any(self.n_shared_experts))
+        return super().architecture()._replace(router=router, choice_bias=True, shared=_exists(self.n_shared_experts))
 
 
 class _Glm5(_DeepSeekV3):

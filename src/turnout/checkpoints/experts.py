@@ -4,17 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
-
-from ..convert.sharding import Share, cut, held_experts, join
-from ..formats import STORED
-from ..formats.parts import OUTPUTS
-from ..weights import Experts, Placement, Weight, projections
+from ..convert.sharding import Share, cut, held_experts
+from ..convert.stacking import copy_to, fused, one_expert, stack_experts
+from ..weights import Experts, Placement
 from .architectures import Architecture
 from .block import MoeBlock, StoredLinear
-from .quantization import fuse_gate_up
 
-SHARED = ("shared_experts", "shared_expert")
+_SHARED = ("shared_experts", "shared_expert")
 ROUTED = ("experts.", "input_linear.", "output_linear.")  # how the names of their tensors begin
 _GATE, _UP, _DOWN = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 _STACKED_GATE_UP = ("experts.gate_up_proj", "experts.up_proj", "input_linear")
@@ -25,18 +21,17 @@ def read_routed(block: MoeBlock, architecture: Architecture, count: int, hidden:
     """No more is held in memory than the result and one expert."""
     if block.find_linear(*_STACKED_GATE_UP, *_STACKED_DOWN):
         whole = _read_stacks(block, architecture, hidden)
-        return join([whole if share is None else cut(whole, share)], block.device)
+        return copy_to(whole if share is None else cut(whole, share), block.device)
     modules, placement = [f"experts.{expert}" for expert in range(count)], Placement(total=count)
-    if share is None:
-        return stack_experts(map(_fused, _read_each(block, architecture, modules)), count, block.device)
-    if share.split == "intermediate":
+    if share is not None and share.split == "intermediate":
         each = _read_each(block, architecture, modules)
         return stack_experts((cut(replace(expert, placement=placement), share) for expert in each), count, block.device)
-    held = held_experts(share, count)
+    held = slice(0, count) if share is None else held_experts(share, count)
     block.skip(modules[: held.start] + modules[held.stop :])
-    routed = stack_experts(
-        map(_fused, _read_each(block, architecture, modules[held])), len(modules[held]), block.device
-    )
+    each = _read_each(block, architecture, modules[held])
+    routed = stack_experts((fused(expert, keep_blocks=True) for expert in each), held.stop - held.start, block.device)
+    if share is None:
+        return routed
     return replace(routed, placement=replace(placement, offset=held.start, adds_shared=share.rank == 0))
 
 
@@ -46,31 +41,18 @@ def each_routed(block: MoeBlock, architecture: Architecture, count: int, hidden:
         whole = _read_stacks(block, architecture, hidden)
         yield from (whole.map(partial(one_expert, number=number)) for number in range(whole.num_experts))
     else:
-        for expert in _read_each(block, architecture, [f"experts.{number}" for number in range(count)]):
-            yield replace(expert, gate_up=fuse_in_one(*expert.gate_up)) if isinstance(expert.gate_up, tuple) else expert
+        yield from map(fused, _read_each(block, architecture, [f"experts.{number}" for number in range(count)]))
     block.check_all_read(ROUTED)
 
 
-def one_expert(weight: Weight, number: int) -> Weight:
-    return weight.map(lambda tensor: tensor[number : number + 1])
-
-
-def fuse_in_one(gate: Weight, up: Weight) -> Weight:
-    """Blocks shrink until one ends with the gate."""
-    rows = gate.shape[1]
-    finer = (each.with_parts(STORED[each.format].cut(each.parts, OUTPUTS, slice(0, rows), rows)) for each in (gate, up))
-    fused = fuse_gate_up(*finer)
-    assert isinstance(fused, Weight)
-    return fused
-
-
 def read_shared(block: MoeBlock, architecture: Architecture) -> Experts | None:
-    module = next((name for name in SHARED if block.find_linear(*(f"{name}.{linear}" for linear in _DOWN))), None)
+    module = next((name for name in _SHARED if block.find_linear(*(f"{name}.{linear}" for linear in _DOWN))), None)
     if architecture.shared is False or (architecture.shared is None and module is None):
         return None
-    module = module or SHARED[architecture.shared_gate]
+    if module is None:  # it is missing, and the error should give the name that this architecture has for it
+        module = "shared_expert" if architecture.shared_gate else "shared_experts"
     (shared,) = _read_each(block, architecture._replace(weight_on="output"), [module])
-    return join([_fused(shared)], block.device)
+    return copy_to(fused(shared, keep_blocks=True), block.device)
 
 
 def _read_stacks(block: MoeBlock, architecture: Architecture, hidden: int) -> Experts:
@@ -124,23 +106,3 @@ def _as_experts(block: MoeBlock, architecture: Architecture, module: str, linear
 def _describe(linear: StoredLinear) -> str:
     tensors = (f"{name} {each.dtype} {list(each.shape[1:])}" for name, each in linear.weight.tensors().items())
     return f"{linear.scheme} ({', '.join(tensors)})"
-
-
-def _fused(expert: Experts) -> Experts:
-    return replace(expert, gate_up=fuse_gate_up(*expert.gate_up)) if isinstance(expert.gate_up, tuple) else expert
-
-
-def stack_experts(experts: Iterator[Experts], count: int, device: torch.device) -> Experts:
-    """Each goes to its place as it comes. The result has the first one's options."""
-
-    def room(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.new_empty(count, *tensor.shape[1:], device=device)
-
-    stacked = None
-    for index, expert in enumerate(experts):
-        stacked = stacked or expert.map(lambda weight: weight.map(room))
-        for whole, part in zip(projections(stacked), projections(expert), strict=True):
-            for place, tensor in zip(whole.tensors().values(), part.tensors().values(), strict=True):
-                place[index] = tensor[0]
-    assert stacked is not None
-    return stacked

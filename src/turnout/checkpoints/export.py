@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..convert.stacking import fuse_gate_up, one_expert, stack_experts
 from ..formats import STORED
 from ..weights import Experts, Weight, projections, with_projections
-from .experts import fuse_in_one, one_expert, stack_experts
 from .linears import split_linears
 from .quantization import read_quantization
 from .quantization.layouts import GPT_OSS_METHOD
@@ -27,6 +27,7 @@ from .quantization.writers import (
 )
 
 ALL_BUT_EXPERTS = r"(?!.*\.experts(\.|$))"  # a pattern for modules' names
+_DRAFT_LAYERS = "mtp."  # transformers does not load them
 _STACKS = ("gate_up_proj", "down_proj")
 
 
@@ -68,7 +69,7 @@ class Export:
     ) -> None:
         self._dense = sorted(dense)
         self._dense_experts = [name for name in self._dense if name.endswith(".experts")]
-        self._leaves_experts = any(not name.startswith("mtp.") for name in self._dense_experts)  # it drops draft layers
+        self._has_dense_experts = any(not name.startswith(_DRAFT_LAYERS) for name in self._dense_experts)
         self._are_stacked = any(names.are_stacked for names in layers)
         methods = {WRITERS[experts.down.format].method for experts in layers.values()}
         self._encodings = _encodings(layers, whole_blocks=methods == {"fp8"} and not self._are_stacked)
@@ -132,16 +133,12 @@ class Export:
                 replace(each.weight(), bias=each.tensors["bias"][None] if "bias" in each.tensors else None)
                 for each in stored
             )
-            return with_projections(like, [first[0] if len(first) == 1 else fuse_in_one(*first), down])
+            return with_projections(like, [fuse_gate_up(*first), down])
 
         saved = stack_experts(map(expert, range(like.num_experts)), like.num_experts, torch.device("cpu"))
         weights = [reblock(each, own.block) for each, own in zip(projections(saved), projections(like), strict=True)]
         for weight, before in zip(weights, projections(saved), strict=True):
-            if block and not all(
-                map(
-                    torch.equal, *(list(each.parts.tensors().values())[1:] for each in (reblock(weight, block), before))
-                )
-            ):
+            if block and not _have_equal_scales(reblock(weight, block), before):
                 raise ValueError(f"{names.module}: was saved with smaller blocks than these experts' {weight.block}")
         return with_projections(like, weights)
 
@@ -172,7 +169,7 @@ class Export:
             return None
         if self._are_stacked:
             return "it reads this architecture's experts only as unquantised stacks, and would leave them random"
-        if len(kinds) > 1 or self._leaves_experts:
+        if len(kinds) > 1 or self._has_dense_experts:
             return "it takes all layers' experts to be in one format"
         (kind,) = kinds
         if not WRITERS[kind.format].is_read:
@@ -187,6 +184,12 @@ def _encodings(layers: Mapping[ExpertNames, Experts], whole_blocks: bool) -> dic
         rows = gate_up.shape[1] // (len(names.linears) - 1), down.shape[1]
         encodings[names] = encoding_of(weights, rows, whole_blocks=whole_blocks)
     return encodings
+
+
+def _have_equal_scales(weight: Weight, other: Weight) -> bool:
+    """Zero points included."""
+    others = other.parts.tensors()
+    return all(torch.equal(each, others[name]) for name, each in weight.parts.tensors().items() if name != "data")
 
 
 def _pattern(module: str) -> str:

@@ -32,7 +32,7 @@ class _Folder:
     def find(self, file: str) -> Path | None:
         return self.fetch(file) if os.path.lexists(self._path / file) else None
 
-    at_hand = find
+    cached = find
 
     def fetch(self, file: str) -> Path:
         return existing(self._path / file)
@@ -97,7 +97,7 @@ class Checkpoint:
         return {path.relative_to(folder).as_posix(): existing(path) for path in sorted(wanted)}
 
     def _usual_listing(self) -> str:
-        for look in (self._files.at_hand, self._files.find):  # so that a cached model needs no request
+        for look in (self._files.cached, self._files.find):  # so that a cached model needs no request
             for file in (SINGLE, INDEX):
                 if look(file):
                     return file

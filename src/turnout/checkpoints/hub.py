@@ -11,22 +11,22 @@ _DENIED = (401, 403)
 class HubFiles:
     def __init__(self, repository: str, revision: str | None, first: str) -> None:
         """`first` is a file at the top that every commit has."""
-        self._repository, self._revision = repository, revision
-        path = self.at_hand(first) if (repository, revision) in _resolved else None
+        self._repository, self._revision, self._has_commit = repository, revision, False
+        path = self.cached(first) if (repository, revision) in _resolved else None
         path = path or self._download(first)
         if path is None:
             raise self._error(first, "no such file")
         _resolved.add((repository, revision))
-        self._revision, self.first = path.parent.name, path
+        self._revision, self._has_commit, self.first = path.parent.name, True, path
 
-    def at_hand(self, file: str) -> Path | None:
-        cached = hub.try_to_load_from_cache(self._repository, file, revision=self._revision)
-        return Path(cached) if isinstance(cached, str) else None
+    def cached(self, file: str) -> Path | None:
+        entry = hub.try_to_load_from_cache(self._repository, file, revision=self._revision)
+        return Path(entry) if isinstance(entry, str) else None
 
     def find(self, file: str) -> Path | None:
         """None if the commit has no such file. The cache remembers that too."""
-        cached = hub.try_to_load_from_cache(self._repository, file, revision=self._revision)
-        return self._download(file) if cached is None else self.at_hand(file)
+        entry = hub.try_to_load_from_cache(self._repository, file, revision=self._revision)
+        return self._download(file) if entry is None else self.cached(file)
 
     def fetch(self, file: str) -> Path:
         path = self.find(file)
@@ -47,7 +47,7 @@ class HubFiles:
             # With nothing cached, the client calls most answers a connection failure, and keeps them as the cause.
             answer = error.__cause__ if isinstance(error.__cause__, hub.errors.HfHubHTTPError) else error
             status = answer.response.status_code if isinstance(answer, hub.errors.HfHubHTTPError) else None
-            if status == 404 and hasattr(self, "first"):  # a mirror does not say what is missing, but the commit is not
+            if status == 404 and self._has_commit:  # a mirror does not say what is missing, but it can only be the file
                 return None
             denial = f"access was denied with status {status}; check the name, and your token's rights. "
             raise self._error(file, f"{denial * (status in _DENIED)}{str(answer).strip()}") from error

@@ -8,7 +8,8 @@ import torch
 
 from ..convert.quantization import dequantize
 from ..weights import Weight
-from .quantization import CODES, ProducerConfig
+from .quantization import ProducerConfig
+from .quantization.stored import is_stack
 
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "k_zero_point", "v_zero_point", "k_bias", "v_bias", "output_scale")
 
@@ -20,7 +21,7 @@ class QuantizedLinear(NamedTuple):
 
     @property
     def is_stack(self) -> bool:
-        return next(self.tensors[name] for name in CODES if name in self.tensors).ndim > 2
+        return is_stack(self.tensors)
 
     def weight(self, device: str = "cpu") -> Weight:
         """Without the bias."""

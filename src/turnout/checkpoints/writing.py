@@ -1,11 +1,13 @@
 """Writing files so that a failure, at any point, cannot leave something that passes for a whole result."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 UNFINISHED = b"A save to this folder was interrupted, so its files do not belong together.\n"
 
@@ -65,3 +67,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
         raise
+
+
+def write_json(path: Path, fields: Any) -> None:
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")

@@ -8,12 +8,12 @@ from rich.filesize import decimal
 from rich.progress import Progress
 
 from ..checkpoints.files import Checkpoint
-from ..checkpoints.rounding import Rounding
+from ..checkpoints.quantizing import CheckpointQuantizer
 from ..checkpoints.writing import check_new_folder, new_folder
 from ..errors import bad_value
 
 
-def parse_block(text: str | None) -> tuple[int | None, ...] | None:
+def _parse_block(text: str | None) -> tuple[int | None, ...] | None:
     if text is None:
         return None
     sides = text.lower().replace(",", "x").split("x")
@@ -32,14 +32,14 @@ def quantize_checkpoint(
     out: Console,
     err: Console,
 ) -> None:
-    sides, dest = parse_block(block), dest.expanduser()
+    sides, dest = _parse_block(block), dest.expanduser()
     check_new_folder(dest)
     with err.status("Reading the checkpoint"):
-        rounding = Rounding(Checkpoint(source, None), format, sides, zero_point)
+        quantizer = CheckpointQuantizer(Checkpoint(source, None), format, sides, zero_point)
     before = after = 0
     with new_folder(dest) as folder, Progress(console=err, transient=True, redirect_stdout=out.is_terminal) as progress:
-        task = progress.add_task(f"Rounding on {device}", total=len(rounding.layers) + 1)
-        for report in rounding.write(folder, device):
+        task = progress.add_task(f"Rounding on {device}", total=len(quantizer.layers) + 1)
+        for report in quantizer.write(folder, device):
             before, after = before + report.before, after + report.after
             sizes = f"{decimal(report.before)} to {decimal(report.after)}"
             out.print(f"layer {report.layer:>3}   rounding error {report.error:6.2%}   {sizes}")
@@ -47,6 +47,6 @@ def quantize_checkpoint(
     change = f"saves {decimal(before - after)}" if after <= before else f"adds {decimal(after - before)}"
     total = decimal(sum(file.stat().st_size for file in dest.glob("*.safetensors")))
     out.print(f"The experts went from {decimal(before)} to {decimal(after)}, which {change}.", soft_wrap=True)
-    out.print(f"Wrote {dest}: {total} of weights, with quant_method {rounding.export.method!r}", soft_wrap=True)
-    if rounding.export.caution:
-        out.print(rounding.export.caution, soft_wrap=True)
+    out.print(f"Wrote {dest}: {total} of weights, with quant_method {quantizer.export.method!r}", soft_wrap=True)
+    if quantizer.export.caution:
+        out.print(quantizer.export.caution, soft_wrap=True)

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from math import gcd, lcm
 
-import torch
-
 from ..errors import bad_value, check_choice, check_int, check_type
 from ..formats import PACKED, STORED
 from ..formats.parts import INPUTS, OUTPUTS
 from ..weights import Experts, Placement, Weight, gate_and_up, projections, with_projections
 from .prepare import pack, unprepare
+from .stacking import copy_to
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def shard(experts: Experts, share: Share) -> Experts:
     check_type("share", share, Share)
     if share.split == "intermediate" and experts.down.format in PACKED:
         return replace(pack(shard(unprepare(replace(experts, shared=None)), share)), shared=experts.shared)
-    return join([cut(experts, share)], experts.down.data.device)
+    return copy_to(cut(experts, share), experts.down.data.device)
 
 
 def held_experts(share: Share, count: int) -> slice:
@@ -73,12 +72,6 @@ def cut(experts: Experts, share: Share) -> Experts:
     placement = replace(placement, offset=placement.offset + held.start)
     table = None if experts.activation_table is None else experts.activation_table[held].clone()
     return with_projections(experts, weights, placement=placement, activation_table=table)
-
-
-def join(parts: Sequence[Experts], device: torch.device) -> Experts:
-    """A contiguous copy on `device` of the parts' experts, one after another, with the first part's options."""
-    alike = zip(*map(projections, parts), strict=True)
-    return with_projections(parts[0], [_join_weights(weights, device) for weights in alike])
 
 
 def _span(share: Share, size: int, steps: Sequence[int], what: str) -> slice:
@@ -129,17 +122,3 @@ def _cut_outputs(weight: Weight, start: int, stop: int, edge: int) -> Weight:
 def _cut_inputs(weight: Weight, span: slice, *, with_bias: bool) -> Weight:
     parts = STORED[weight.format].cut(weight.parts, INPUTS, span, span.start)
     return weight.with_parts(parts, bias=weight.bias if with_bias else None)
-
-
-def _join_weights(weights: Sequence[Weight], device: torch.device) -> Weight:
-    alike = zip(*(weight.tensors().values() for weight in weights), strict=True)
-
-    def joined(first: torch.Tensor) -> torch.Tensor:
-        parts = next(alike)
-        sizes = [len(part) for part in parts]
-        whole = first.new_empty(sum(sizes), *first.shape[1:], device=device)
-        for place, part in zip(whole.split(sizes), parts, strict=True):
-            place.copy_(part.detach())
-        return whole.requires_grad_(first.requires_grad)
-
-    return weights[0].map(joined)

@@ -35,7 +35,7 @@ def shape(data: torch.Tensor) -> Shape:
 
 def split(data: torch.Tensor) -> torch.Tensor:
     """A byte for each code."""
-    return torch.stack((data & 15, data >> 4), -1).flatten(2)
+    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
 
 
 def join(codes: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..nn import ExpertsModule
-from ..nn.hosts import HOSTS, Host
+from ..nn.libraries import LIBRARIES, ModelLibrary
 
 
 def implementation_of(config: Any) -> str | None:
@@ -48,7 +48,7 @@ def save_under_own_names(model: torch.nn.Module) -> None:
             vars(module)["_weight_conversions"] = []
 
 
-class _Models(Host):
+class _Models(ModelLibrary):
     def unwrap(self, model: torch.nn.Module) -> torch.nn.Module:
         if sys.modules.get("peft"):  # a model of our modules may meet it without any call of `register`
             register_with_peft()
@@ -59,4 +59,4 @@ class _Models(Host):
             save_under_own_names(model)
 
 
-HOSTS.append(_Models())
+LIBRARIES.append(_Models())

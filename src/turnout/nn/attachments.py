@@ -1,17 +1,11 @@
-"""What users attach to modules, or cut from them, that a fused kernel would pass over without a word."""
+"""Hooks, pruning masks and parametrisations that a fused kernel or a conversion would pass over without a word."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .members import call_hooks_of, has_call_hooks, parameters_of
-
-ROUTER = "_turnout_router"  # the attribute in which experts that are handed their routing may have a `RouterNote`
-
-
-class RouterNote(NamedTuple):
-    projection: torch.nn.Module  # its weight has a row for each choice
-    spare_rows: int  # of those, how many stand for no routed expert
+from .members import call_hooks_of, children_of, has_call_hooks, parameters_of
+from .names import TENSOR_NAMES
 
 
 def refuse_hooks(module: torch.nn.Module, name: str, way_out: str) -> None:
@@ -37,22 +31,17 @@ def has_other_forward(module: torch.nn.Module, kind: type[torch.nn.Module]) -> b
     return type(module).forward is not kind.forward or "forward" in module.__dict__
 
 
-def check_routes(module: torch.nn.Module, count: int, ids: torch.Tensor, weights: torch.Tensor) -> None:
-    """Kernels skip a route to an expert that is not among the `count` held, which only expert parallelism means.
+def changed_names(module: torch.nn.Module) -> list[str]:
+    """Of the experts' tensors that pruning, a parametrisation or the like computes from other parameters."""
+    parametrized: Any = children_of(module).get("parametrizations") or ()
+    others = [name for name in parameters_of(module) if name not in TENSOR_NAMES]
+    computed = [name for name in vars(module) if any(other.startswith(f"{name}_") for other in others)]
+    return [name for name in (*parametrized, *computed) if name in TENSOR_NAMES]
 
-    The routes are read only if the router seems to have more choices, since that waits for the device.
-    """
-    note = module.__dict__.get(ROUTER)
-    matrix = None if note is None else parameters_of(note[0]).get("weight")
-    choices = module.__dict__.get("num_experts", count) if matrix is None else matrix.shape[0] - note[1]  # type: ignore[index]
-    if choices <= count or getattr(module.__dict__.get("config"), "distributed_config", None) is not None:
-        return
-    message = (
-        f"expert_ids: the router chose an expert beyond the {count} that are held. Remove the same experts from the "
-        "router, or give the experts a Placement if other ranks hold the rest."
-    )
-    fits = ((ids < count) | (weights == 0)).all()
-    if torch.compiler.is_compiling() or (fits.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(fits, message)
-    elif not fits:
-        raise ValueError(message)
+
+def refuse_losing_changes(module: torch.nn.Module, path: str = "") -> None:
+    if changed := changed_names(module):
+        raise NotImplementedError(
+            f"{path}{changed[0]}: is pruned or parametrised, which would be lost. Make that permanent first, with "
+            "prune.remove or parametrize.remove_parametrizations."
+        )

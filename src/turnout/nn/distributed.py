@@ -1,104 +1,35 @@
-"""Modules under FSDP2 and DDP: parameters that must not be cast, and tensors of which each rank holds a shard.
+"""Tensors of which each rank holds a shard, and modules that FSDP or DDP has taken charge of.
 
-PyTorch's FSDP takes a second to import, so that waits until it is needed.
+`DTensor` and FSDP are slow to import, and nothing is sharded unless someone has imported them.
 """
 
 import socket
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
 
-from ..errors import bad_value
-from .distributed_state import watch_state_dicts
-from .hosts import HOSTS
-from .pinned import PinnedDtypes
+from ..weights import Placement
+from .names import Tensors
 
-Tensors = dict[str, torch.Tensor]
-_FP8 = (torch.float8_e4m3fn, torch.float8_e8m0fnu)
-
-
-@cache
-def spare_pinned_dtypes() -> None:
-    """Lets codes, scales and zero points pass through FSDP2 and DDP as they are. Neither has an option for that."""
-    if dist.is_available():
-        _watch_fsdp()
-        _watch_ddp()
-        watch_state_dicts()
-
-
-def _watch_ddp() -> None:
-    """It begins by broadcasting every parameter, and gloo takes FP8 only as bytes."""
-    from torch.distributed import utils
-
-    broadcast = utils._sync_params_and_buffers
-
-    @wraps(broadcast)
-    def as_bytes(process_group: Any, module_states: list[torch.Tensor], *args: Any, **options: Any) -> None:
-        states = [each.view(torch.uint8) if each.dtype in _FP8 else each for each in module_states]
-        broadcast(process_group, states, *args, **options)
-
-    utils._sync_params_and_buffers = as_bytes
-
-
-def _watch_fsdp() -> None:
-    """It cannot shard integers, and a policy casts every parameter."""
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-
-    def is_pinned(parameter: FSDPParam) -> bool:
-        module, name = parameter._module_info.module, parameter._module_info.param_name
-        return module.pins(name) if isinstance(module, PinnedDtypes) else any(host.pins(module, name) for host in HOSTS)
-
-    def taking_integers(method: Callable[..., None]) -> Callable[..., None]:
-        @wraps(method)
-        def wrapped(parameter: FSDPParam, *args: Any, **options: Any) -> None:
-            if not is_pinned(parameter):
-                return method(parameter, *args, **options)
-            with _IntegersStayFrozen():
-                return method(parameter, *args, **options)
-
-        return wrapped
-
-    init_shard = FSDPParam._init_sharded_param
-
-    @wraps(init_shard)
-    def leave_parallel_experts(parameter: FSDPParam, whole: Any, *args: Any, **options: Any) -> None:
-        """It would take them for tensor-parallel ones, whose ranks have the same tokens."""
-        if is_sharded(whole) and getattr(parameter._module_info.module, "is_parallel", False):
-            raise bad_value("ignored_params", "what `shard_experts` returned", "a set without those parameters")
-        init_shard(parameter, whole, *args, **options)
-
-    FSDPParam._init_sharded_param = leave_parallel_experts  # type: ignore[method-assign, assignment]
-    init_dtypes = FSDPParam.init_dtype_attrs
-
-    @wraps(init_dtypes)
-    def keep_dtype(parameter: FSDPParam, *args: Any, **options: Any) -> None:
-        init_dtypes(parameter, *args, **options)
-        if is_pinned(parameter):
-            parameter.param_dtype = None
-
-    FSDPParam.init_dtype_attrs = keep_dtype  # type: ignore[method-assign, assignment]
-    for name in ("_init_sharded_param", "to_sharded_post_forward"):
-        setattr(FSDPParam, name, taking_integers(getattr(FSDPParam, name)))
-
-
-class _IntegersStayFrozen(TorchFunctionMode):
-    """FSDP2 makes each shard a parameter that requires a gradient, and only then freezes it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.requires_grad_ and not args[0].is_floating_point():
-            return args[0]
-        return func(*args, **(kwargs or {}))
+_SLAB = 2**24  # values that are drawn at a time
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     tensors = sys.modules.get("torch.distributed.tensor")
     return tensors is not None and isinstance(tensor, tensors.DTensor)
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """DeepSpeed ZeRO-3 leaves a parameter empty between calls."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
 
 
 def is_distributed(model: torch.nn.Module, module: torch.nn.Module) -> bool:
@@ -118,6 +49,10 @@ def reshard(model: torch.nn.Module) -> None:
                 module.reshard()
 
 
+def local(tensor: Any) -> torch.Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def gathered(tensor: Any) -> torch.Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
@@ -127,19 +62,90 @@ def on_shards(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensor
     first: Any = next(iter(tensors.values()))
     if not is_sharded(first):
         return convert(tensors)
-    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import DTensor
 
-    mesh, placements = first.device_mesh, [each if each.is_shard(0) else Replicate() for each in first.placements]
-    local = {name: tensor.redistribute(mesh, placements).to_local() for name, tensor in tensors.items()}  # type: ignore
+    mesh, placements = first.device_mesh, _by_expert(first)
+    own = {name: tensor.redistribute(mesh, placements).to_local() for name, tensor in tensors.items()}  # type: ignore
     whole = convert({name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors.items()})
-    if len(held := next(iter(local.values()))):
-        local = convert(local)
+    if len(held := next(iter(own.values()))):
+        own = convert(own)
     else:
-        local = {name: held.new_empty(0, *each.shape[1:], dtype=each.dtype) for name, each in whole.items()}
+        own = {name: held.new_empty(0, *each.shape[1:], dtype=each.dtype) for name, each in whole.items()}
     return {
-        name: DTensor.from_local(local[name], mesh, placements, shape=each.shape, stride=each.stride())
+        name: DTensor.from_local(own[name], mesh, placements, shape=each.shape, stride=each.stride())
         for name, each in whole.items()
     }
+
+
+def sharded_like(tensor: Any, held: Any) -> Any:
+    """A whole tensor with its experts sharded as those of `held` are. Anything else is returned as it is."""
+    if not is_sharded(held) or not torch.is_tensor(tensor) or is_sharded(tensor) or tensor.ndim == 0:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, held.device_mesh, _by_expert(held), src_data_rank=None)
+
+
+def _by_expert(tensor: Any) -> list[Any]:
+    """Its placements, with no axis sharded but the experts'."""
+    from torch.distributed.tensor import Replicate
+
+    return [each if each.is_shard(0) else Replicate() for each in tensor.placements]
+
+
+def expert_group(tensor: Any) -> dist.ProcessGroup:
+    """The ranks that hold a sharded tensor's experts between them."""
+    return tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1)
+
+
+def placement_of(tensor: torch.Tensor) -> Placement:
+    group, total = expert_group(tensor), tensor.shape[0]
+    return Placement(total=total, offset=total // group.size() * group.rank(), adds_shared=group.rank() == 0)
+
+
+def own_experts(tensor: Any) -> torch.Tensor:
+    """This rank's. Their gradient is that of the mean of all ranks' losses."""
+    return _Averaged.apply(tensor.to_local(), tensor.device_mesh)
+
+
+class _Averaged(torch.autograd.Function):
+    """The gradient that arrives is a sum over the tokens of one group of ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, own: torch.Tensor, mesh: Any) -> torch.Tensor:
+        ctx.mesh = mesh
+        return own.view_as(own)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        mean = gradient.contiguous() / ctx.mesh.size()
+        for replicas in ctx.mesh.get_all_groups()[:-1]:
+            dist.all_reduce(mean, group=replicas)
+        return mean, None
+
+
+@torch.no_grad()
+def draw_uniform(tensor: Any, bound: float) -> torch.Tensor:
+    """Fills it from the device's generator, with the same values however it is sharded.
+
+    Every rank draws all of them, a slab at a time. Left to `DTensor`, CPU ranks with one seed would get equal experts.
+    """
+    own, corner = local(tensor), (0,) * tensor.ndim
+    if own.is_meta:
+        return tensor
+    if is_sharded(tensor):
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+        corner = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+    rows, *others = tensor.shape
+    across = [slice(start, start + size) for start, size in zip(corner[1:], own.shape[1:], strict=True)]
+    step = max(_SLAB * rows // tensor.numel(), 1)
+    for first in range(0, rows, step):
+        slab = own.new_empty(min(step, rows - first), *others).uniform_(-bound, bound)
+        start, stop = max(first, corner[0]), min(first + step, corner[0] + len(own))
+        if start < stop and own.numel():
+            own[start - corner[0] : stop - corner[0]] = slab[start - first : stop - first, *across]
+    return tensor
 
 
 def write_once(folder: Path, write: Callable[[], None], sources: Iterable[Any]) -> None:

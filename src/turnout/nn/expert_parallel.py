@@ -4,10 +4,12 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import bad_value, check_type
-from .distributed import is_distributed, spare_pinned_dtypes
+from .attachments import refuse_losing_changes
+from .distributed import is_distributed
+from .distributed_patches import patch_distributed
 from .experts import ExpertsModule
-from .holder import TENSOR_NAMES, refuse_losing_changes
 from .moe import MoE
+from .names import TENSOR_NAMES
 
 
 def shard_experts(model: torch.nn.Module, mesh: DeviceMesh) -> set[torch.nn.Parameter]:
@@ -34,7 +36,7 @@ def shard_experts(model: torch.nn.Module, mesh: DeviceMesh) -> set[torch.nn.Para
     for experts, path in layers.items():
         _check_shardable(model, experts, f"{path}.experts".lstrip("."), mesh.shape[-1])
 
-    spare_pinned_dtypes()
+    patch_distributed()
     placements, sharded = [*[Replicate()] * (mesh.ndim - 1), Shard(0)], set()
     for experts in layers:
         for owner, name, whole in _routed_parameters(experts):

@@ -15,12 +15,12 @@ from ..routing import Routing
 from ..tracing import refuse_jit_trace
 from ..unchecked import UncheckedExperts
 from ..weights import Experts, Lora, Weight, has_lora, projections
-from .attachments import check_routes, refuse_hooks
-from .distributed import on_shards
-from .holder import FROZEN, Tensors, changed_names, meta_like, named_projections
-from .hosts import Loras
+from .attachments import changed_names, refuse_hooks
+from .distributed import draw_uniform, expert_group, local, meta_like, on_shards, own_experts, placement_of
+from .libraries import Loras
 from .members import children_of, has_call_hooks
-from .shards import draw_uniform, expert_group, local, own_experts, placement_of
+from .missing_experts import check_routes
+from .names import FROZEN, Tensors, named_projections
 from .state import SavedExperts
 
 BlockOption = tuple[int | None, int | None] | None

@@ -8,30 +8,27 @@ import torch
 
 from ..convert.prepare import pack_weight, unprepare
 from ..errors import bad_value
-from ..formats import FORMATS, PACKED, QUANTIZED, STORED, stored_name
+from ..formats import stored_name
 from ..formats.strips import is_deinterleaved
 from ..unchecked import UncheckedExperts, UncheckedWeight
 from ..weights import Experts, Lora, Placement, Weight
-from .distributed import is_sharded, on_shards, spare_pinned_dtypes
-from .fitting import find_problem
-from .hosts import Loras
-from .members import children_of, parameters_of
+from .attachments import changed_names, refuse_losing_changes
+from .distributed import is_sharded, meta_like, on_shards
+from .distributed_patches import patch_distributed
+from .libraries import Loras
+from .names import (
+    FIELD_NAMES,
+    FROZEN,
+    TENSOR_NAMES,
+    Tensors,
+    holds_codes,
+    named_projections,
+    tensors_of,
+    tensors_of_weight,
+)
 from .pinned import PinnedDtypes
-from .unpacked import Origin, Unpacked, plain
-
-Tensors = dict[str, torch.Tensor]
-FROZEN = (*QUANTIZED, *PACKED)
-SUFFIXES = {
-    name: {field: f"_prepared_{field}" if name in PACKED else suffix for field, suffix in format.SUFFIXES.items()}
-    for name, format in FORMATS.items()
-}
-_FIELDS = ("data", "scale", "zero_point", "global_scale")
-_KEYS = {  # worked out here, as each call needs them. None stands for a tensor that the format lacks
-    (name, format): [name + suffixes[field] if field in suffixes else None for field in _FIELDS] + [f"{name}_bias"]
-    for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-    for format, suffixes in SUFFIXES.items()
-}
-TENSOR_NAMES = frozenset(key for keys in _KEYS.values() for key in keys if key)  # in any format and layout
+from .state_checks import find_problem
+from .write_through import Origin, WriteThrough, unwrapped
 
 
 class ExpertsHolder(PinnedDtypes):
@@ -45,7 +42,7 @@ class ExpertsHolder(PinnedDtypes):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._format in FROZEN:
-            spare_pinned_dtypes()
+            patch_distributed()
 
     def __getattr__(self, name: str) -> Any:
         if name in self._unpacked_forms:
@@ -107,21 +104,23 @@ class ExpertsHolder(PinnedDtypes):
         prepared = self._weight(projection, held, self._format)
 
         def read(name: str) -> torch.Tensor:
-            return _tensors_of_weight(projection, unprepare(prepared))[name]
+            return tensors_of_weight(projection, unprepare(prepared))[name]
 
         def write(name: str, tensor: torch.Tensor) -> None:
-            changed = _tensors_of_weight(projection, unprepare(prepared)) | {name: tensor}
+            changed = tensors_of_weight(projection, unprepare(prepared)) | {name: tensor}
             for key, new in self._pack(projection, is_deinterleaved(prepared.data), changed).items():
                 held[key].copy_(new)
 
         return {
-            name: each if each.is_meta else Unpacked.of(each, Origin(each, partial(read, name), partial(write, name)))
-            for name, each in _tensors_of_weight(projection, unprepare(prepared)).items()
+            name: each
+            if each.is_meta
+            else WriteThrough.of(each, Origin(each, partial(read, name), partial(write, name)))
+            for name, each in tensors_of_weight(projection, unprepare(prepared)).items()
         }
 
     def _pack(self, projection: str, interleaved: bool, tensors: Tensors) -> Tensors:
         weight = self._weight(projection, tensors, stored_name(self._format))
-        return _tensors_of_weight(projection, pack_weight(weight, interleaved))
+        return tensors_of_weight(projection, pack_weight(weight, interleaved))
 
     def _tensors(self) -> Tensors:
         return {name: self._checked(name) for name in self._names}
@@ -130,7 +129,7 @@ class ExpertsHolder(PinnedDtypes):
         return self._unchecked_weight(name, tensors, format, None).build()
 
     def _unchecked_weight(self, name: str, tensors: Any, format: str, lora: Lora | None) -> UncheckedWeight:
-        data, scale, zero_point, global_scale, bias = map(tensors.get, _KEYS[name, format])
+        data, scale, zero_point, global_scale, bias = map(tensors.get, FIELD_NAMES[name, format])
         return UncheckedWeight(data, format, scale, zero_point, global_scale, bias, self._blocks[name], lora)
 
     def _unchecked(self, tensors: Any, format: str, loras: Loras, **more: Any) -> UncheckedExperts:
@@ -153,7 +152,7 @@ class ExpertsHolder(PinnedDtypes):
         self._blocks = {name: weight.block for name, weight in named_projections(experts).items()}
         for name, tensor in tensors.items():
             if not (was_frozen and tensor is before.get(name)):  # a bias that was unfrozen goes on training
-                tensor = plain(tensor)
+                tensor = unwrapped(tensor)
                 held = tensor.contiguous() if 0 in tensor.stride() else tensor  # loading writes to every element
                 tensor = torch.nn.Parameter(held.detach(), requires_grad=self._format not in FROZEN)
             setattr(self, name, tensor)
@@ -161,58 +160,9 @@ class ExpertsHolder(PinnedDtypes):
         saved = tensors_of(unprepare(self.on_meta()))
         self._unpacked_forms = {name: (each.shape, each.dtype) for name, each in saved.items() if name not in tensors}
         if self._pinned:
-            spare_pinned_dtypes()
+            patch_distributed()
         if self._placement is not None and self._placement.map is not None:
             self._pinned["placement_map"] = self._placement.map.dtype
-
-
-def changed_names(module: torch.nn.Module) -> list[str]:
-    """Of the experts' tensors that pruning, a parametrisation or the like computes from other parameters."""
-    parametrized: Any = children_of(module).get("parametrizations") or ()
-    others = [name for name in parameters_of(module) if name not in TENSOR_NAMES]
-    computed = [name for name in vars(module) if any(other.startswith(f"{name}_") for other in others)]
-    return [name for name in (*parametrized, *computed) if name in TENSOR_NAMES]
-
-
-def refuse_losing_changes(module: torch.nn.Module, path: str = "") -> None:
-    if changed := changed_names(module):
-        raise NotImplementedError(
-            f"{path}{changed[0]}: is pruned or parametrised, which would be lost. Make that permanent first, with "
-            "prune.remove or parametrize.remove_parametrizations."
-        )
-
-
-def meta_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
-
-
-def whole_shape(tensor: torch.Tensor) -> torch.Size:
-    """DeepSpeed ZeRO-3 leaves a parameter empty between calls."""
-    return getattr(tensor, "ds_shape", tensor.shape)
-
-
-def holds_codes(name: str, format: str) -> bool:
-    """Whether this tensor holds codes, scales or zero points."""
-    return format in FROZEN and not name.endswith("_bias")
-
-
-def named_projections(experts: Experts) -> dict[str, Weight]:
-    """The weights by the names that checkpoints give them, with down last."""
-    gate_up = experts.gate_up
-    if isinstance(gate_up, tuple):
-        return {"gate_proj": gate_up[0], "up_proj": gate_up[1], "down_proj": experts.down}
-    return {"up_proj" if experts.layout == "up" else "gate_up_proj": gate_up, "down_proj": experts.down}
-
-
-def tensors_of(experts: Experts) -> Tensors:
-    weights = named_projections(experts).items()
-    return {key: tensor for name, weight in weights for key, tensor in _tensors_of_weight(name, weight).items()}
-
-
-def _tensors_of_weight(name: str, weight: Weight) -> Tensors:
-    parts = STORED[weight.format].as_saved(weight.parts) if weight.format in STORED else weight.parts
-    tensors = {name + SUFFIXES[weight.format][field]: tensor for field, tensor in parts.tensors().items()}
-    return tensors if weight.bias is None else tensors | {f"{name}_bias": weight.bias}
 
 
 def _options_of(experts: Experts) -> dict[str, Any]:

@@ -7,20 +7,20 @@ from typing import Any, Self
 import torch
 
 from ..activations import Activation
-from ..checkpoints.layer import LoadedLayer, Projection, block_arguments, moe_arguments
+from ..checkpoints.layer import IDS, LoadedLayer, Projection, block_arguments, moe_arguments
 from ..errors import bad_type, bad_value, check_choice, check_int, check_tensor, check_type
 from ..formats import dense
 from ..functional import apply_experts, moe, moe_block, route, router_logits
 from ..routing import MAX_EXPERTS, Router, Routing
 from ..tracing import refuse_jit_trace
 from ..weights import Experts, Weight
+from .atomic_load import all_or_nothing
 from .attachments import has_other_forward, is_watched
-from .balance import router_stats, tallied
+from .distributed import draw_uniform
 from .experts import ExpertsModule
-from .fitting import all_or_nothing
 from .members import children_of
 from .pinned import PinnedDtypes
-from .shards import draw_uniform
+from .router_stats import router_stats, tallied
 
 _CHOICE_BIAS = "e_score_correction_bias"
 
@@ -138,7 +138,7 @@ class MoE(torch.nn.Module):
                 check_choice("return_loss (with a mask)", return_loss, (True,))
             check_tensor("mask", mask, x.shape[:-1], (torch.bool,), x.device)
         if token_ids is not None:
-            check_tensor("token_ids", token_ids, x.shape[:-1], (torch.int32, torch.int64), x.device)
+            check_tensor("token_ids", token_ids, x.shape[:-1], IDS, x.device)
             token_ids = token_ids.reshape(-1)
 
         # A part is called only if something is attached to it, as one call of `moe_block` is faster.

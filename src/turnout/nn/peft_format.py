@@ -4,7 +4,6 @@ A is [E * rank, in], expert by expert, and B is [out, rank * E], rank by rank. P
 targeted parameters, the first innermost, so a key has one "base_layer" for each target that comes after its own.
 """
 
-import json
 import os
 import re
 import warnings
@@ -17,13 +16,13 @@ import torch
 from safetensors.torch import save_file
 
 from ..checkpoints.reading import open_tensors
-from ..checkpoints.writing import replace_files
+from ..checkpoints.writing import replace_files, write_json
 from ..errors import bad_value
 from ..formats import dense
 from ..weights import Lora
-from .adapters import attach, held_loras, plain_path, require_sites, unwrap
 from .distributed import write_once
-from .hosts import Loras, Site
+from .libraries import Loras, Site
+from .lora import attach, held_loras, plain_path, require_sites, unwrap
 
 if TYPE_CHECKING:
     from .peft_config import AdapterConfig
@@ -72,7 +71,7 @@ def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwri
     folder = Path(folder).expanduser()
     writers = {
         WEIGHTS: lambda path: save_file(tensors, path, metadata={"format": "pt"}),
-        CONFIG: lambda path: path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8"),
+        CONFIG: lambda path: write_json(path, config),
     }
 
     def write() -> None:

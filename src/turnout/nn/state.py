@@ -11,27 +11,13 @@ import torch
 from ..convert.quantization import quantize_into
 from ..formats import PACKED, stored_name
 from ..formats.strips import is_deinterleaved
-from .distributed import gathered, is_sharded, on_shards
-from .fitting import (
-    all_or_nothing,
-    find_copy_problem,
-    find_mismatch,
-    find_problem,
-    find_values_problem,
-    is_dense,
-    once_all_fits,
-)
-from .holder import (
-    FROZEN,
-    SUFFIXES,
-    TENSOR_NAMES,
-    ExpertsHolder,
-    Tensors,
-    changed_names,
-    holds_codes,
-    named_projections,
-)
-from .unpacked import plain
+from .atomic_load import all_or_nothing, once_all_fits
+from .attachments import changed_names
+from .distributed import gathered, is_sharded, on_shards, sharded_like
+from .holder import ExpertsHolder
+from .names import FROZEN, SUFFIXES, TENSOR_NAMES, Tensors, holds_codes, named_projections
+from .state_checks import find_copy_problem, find_mismatch, find_problem, find_values_problem, is_dense
+from .write_through import unwrapped
 
 _saves_prepared = ContextVar("saves_prepared", default=True)
 _RECORD = "_turnout_record"  # on the tensors too, as a state dict loses its metadata when it is rebuilt
@@ -71,7 +57,7 @@ class SavedExperts(ExpertsHolder):
         getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(record)
         for key in (prefix + name for name in (*self._names, *self._unpacked_forms)):
             if key in destination and not is_sharded(destination[key]):
-                vars(plain(destination[key]))[_RECORD] = record
+                vars(unwrapped(destination[key]))[_RECORD] = record
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
         """PyTorch runs the user's hooks, and loads whatever else is attached. The last hook takes our tensors away."""
@@ -83,12 +69,14 @@ class SavedExperts(ExpertsHolder):
 
         def take(*_: Any) -> None:
             names = (*saved, *(name for name in self._blocks if name not in changed))
-            given.update({name: plain(state_dict.pop(prefix + name)) for name in names if prefix + name in state_dict})
+            given.update(
+                {name: unwrapped(state_dict.pop(prefix + name)) for name in names if prefix + name in state_dict}
+            )
 
         with self.register_load_state_dict_pre_hook(take):
             super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-        for name in given.keys() & self._unpacked_forms:
-            given[name] = _sharded_like(given[name], next(self.parameters()))
+        for name in given.keys() & self._unpacked_forms:  # `set_model_state_dict` shards only what a parameter names
+            given[name] = sharded_like(given[name], next(self.parameters()))
         records = [metadata, *(getattr(tensor, _RECORD, {}) for tensor in given.values())]
         values = self._take_values(given, metadata)
         own = {prefix + name for name in (*self._names, *saved) if name not in changed}
@@ -168,7 +156,7 @@ class SavedExperts(ExpertsHolder):
         device = None if data.is_meta else data.device  # `assign=True` fills a module on meta
         tensors = {name: tensor.to(device) for name, tensor in given.items()}
         if not is_whole:
-            tensors = {name: plain(each) for name, each in self._unpacked(projection).items()} | tensors
+            tensors = {name: unwrapped(each) for name, each in self._unpacked(projection).items()} | tensors
         return on_shards(partial(self._pack, projection, is_deinterleaved(data)), tensors)
 
 
@@ -189,16 +177,6 @@ def _as_parameter(tensor: torch.Tensor, held: torch.nn.Parameter) -> torch.nn.Pa
         return held
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     return tensor.requires_grad_(held.requires_grad) if is_parameter else torch.nn.Parameter(tensor, held.requires_grad)  # type: ignore[return-value]
-
-
-def _sharded_like(tensor: Any, held: Any) -> Any:
-    """`set_model_state_dict` shards a whole tensor only if a parameter has its name."""
-    if not is_sharded(held) or not torch.is_tensor(tensor) or is_sharded(tensor) or tensor.ndim == 0:
-        return tensor
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    placements = [each if each.is_shard(0) else Replicate() for each in held.placements]
-    return distribute_tensor(tensor, held.device_mesh, placements, src_data_rank=None)
 
 
 def _has_codes(given: Mapping[str, Any], name: str) -> bool:

@@ -16,7 +16,7 @@ from .gptq import AutoRound, Awq, Gptq
 from .layouts import GPT_OSS_METHOD
 from .modelopt import ModelOpt
 from .producer import ProducerConfig
-from .schemes import PLAIN, Scheme, fuse_gate_up, is_plain
+from .schemes import PLAIN, Scheme, is_plain
 from .stored import CODES
 
 METHODS: dict[str, type[ProducerConfig]] = {
@@ -44,8 +44,12 @@ def read_quantization(fields: Any, *, expert_dtype: str | None = None) -> Produc
     fields = parse(fields, dict[str, Any], name)
     if "quantization" in fields:
         return parse(fields["quantization"], ModelOpt, "quantization")
-    if "quant_algo" in fields:  # older exports of ModelOpt name no method
-        fields = {"quant_method": "modelopt"} | fields
+    fields = with_method(fields)
     method = parse(fields, _Method, name).quant_method
     check_supported(f"{name}.quant_method", method, METHODS)
     return parse(fields | {"expert_dtype": expert_dtype}, METHODS[method], name)
+
+
+def with_method(fields: dict[str, Any]) -> dict[str, Any]:
+    """Older exports of ModelOpt name none."""
+    return {"quant_method": "modelopt"} | fields if "quant_algo" in fields else fields

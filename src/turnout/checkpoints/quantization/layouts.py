@@ -106,7 +106,7 @@ def _any(found: torch.Tensor) -> bool:
 
 class StoredLayout(NamedTuple):
     format: str
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # of all that it may read but a bias. Some are optional, and some spell the same tensor
     convert: Callable[[StoredTensors], _Fields]
 
 

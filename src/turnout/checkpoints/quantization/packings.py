@@ -2,6 +2,8 @@
 
 import torch
 
+from ...formats import nibbles
+
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
 
 
@@ -12,8 +14,7 @@ def as_bytes(words: torch.Tensor) -> torch.Tensor:
 
 def unpack(packed: torch.Tensor) -> torch.Tensor:
     """Along the last axis, the lowest nibble first."""
-    pairs = as_bytes(packed)
-    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+    return nibbles.split(as_bytes(packed))
 
 
 def unpack_awq(words: torch.Tensor) -> torch.Tensor:
@@ -33,4 +34,4 @@ def repack_awq(words: torch.Tensor) -> torch.Tensor:
 def pack(codes: torch.Tensor) -> torch.Tensor:
     if codes.shape[-1] % 2:
         raise ValueError(f"expected an even number of inputs, got {codes.shape[-1]}")
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+    return nibbles.join(codes)

@@ -13,7 +13,7 @@ from .stored import Sharing, StoredTensors
 
 PER_TENSOR, PER_ROW = (None, None), (1, None)
 # Activations are scaled as they come, and a shape shows in the tensors.
-UNUSED = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "weight_shape")
+_UNUSED = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "weight_shape")
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,6 @@ class Scheme:
     @property
     def format(self) -> str:
         return LAYOUTS[self.layout].format
-
-    @property
-    def tensor_names(self) -> tuple[str, ...]:
-        """All that it may read, apart from a bias. Some are optional, and some are spellings of one tensor."""
-        return LAYOUTS[self.layout].names
 
     def __str__(self) -> str:
         named: dict[Any, str] = {None: "", PER_TENSOR: " per tensor", PER_ROW: " per channel"}
@@ -66,7 +61,7 @@ class Scheme:
     def _check_names(self, names: Collection[str]) -> None:
         if "pre_quant_scale" in names:
             raise ValueError("pre_quant_scale: scaling each expert's input by factors of its own is not supported")
-        if unknown := set(names) - {*self.tensor_names, "bias", *UNUSED}:
+        if unknown := set(names) - {*LAYOUTS[self.layout].names, "bias", *_UNUSED}:
             raise ValueError(f"{min(unknown)}: a tensor that this format is not known to have")
 
 
@@ -75,11 +70,3 @@ PLAIN = Scheme("unquantised")
 
 def is_plain(names: Collection[str]) -> bool:
     return "weight" in names and not any(name in names for name in (*SCALES, "weight_scale_2"))
-
-
-def fuse_gate_up(gate: Weight, up: Weight) -> Weight | tuple[Weight, Weight]:
-    """One weight with gate's rows and then up's. They stay a pair where one block would need a scale from each."""
-    if gate.block and gate.shape[1] % gate.block[0]:
-        return gate, up
-    ups = iter(up.tensors().values())
-    return gate.map(lambda tensor: torch.cat((tensor, next(ups)), 1))

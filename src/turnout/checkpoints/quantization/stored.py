@@ -11,12 +11,16 @@ CODES = ("weight", "weight_packed", "qweight")
 Sharing = tuple[int | None, int | None]  # the outputs and inputs that share a scale; None is all of them
 
 
+def is_stack(tensors: Mapping[str, torch.Tensor]) -> bool:
+    """Whether they are those of several linear layers, on a first axis."""
+    return any(tensors[name].ndim > 2 for name in CODES if name in tensors)
+
+
 class StoredTensors:
     """One layer's or a stack's. Each comes out with the experts as its first axis."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], block: Sharing, symmetric: bool) -> None:
-        is_stack = any(tensors[name].ndim > 2 for name in CODES if name in tensors)
-        self._tensors = {name: tensor if is_stack else tensor[None] for name, tensor in tensors.items()}
+        self._tensors = tensors if is_stack(tensors) else {name: tensor[None] for name, tensor in tensors.items()}
         self._block, self.symmetric = block, symmetric
 
     def get(self, name: str) -> torch.Tensor | None:

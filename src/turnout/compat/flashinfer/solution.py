@@ -11,7 +11,7 @@ DEFINITION = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048"
 _PACKAGE = Path(__file__).parents[2]
 _LEFT_OUT = (
     *("cli", "checkpoints", "compat/flashinfer/solution.py", "compat/triton_kernels*", "compat/vllm*"),
-    *("integrations", "nn", "parallel", "convert/sharding.py"),
+    *("integrations", "nn", "parallel", "convert"),
     *("dryrun", "reference.py", "testing.py"),
 )
 # The package's own __init__ would import all of the public API, and what that depends on.

@@ -5,9 +5,9 @@
 
 from functools import cache
 
-from ...nn.hosts import HOSTS
+from ...nn.libraries import LIBRARIES
 from .adapters import PeftAdapters
-from .patches import watch_peft
+from .patches import patch_peft
 
 __all__ = ["register"]
 
@@ -15,5 +15,5 @@ __all__ = ["register"]
 @cache
 def register() -> None:
     """Models whose experts Turnout does not run are not affected."""
-    HOSTS.append(PeftAdapters())
-    watch_peft()
+    LIBRARIES.append(PeftAdapters())
+    patch_peft()

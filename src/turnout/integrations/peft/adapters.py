@@ -12,9 +12,9 @@ from peft.tuners.lora import layer as stock
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from ...errors import bad_value
-from ...nn.adapters import find_sites, site_of
 from ...nn.distributed import gathered
-from ...nn.hosts import HOSTS, Host, Loras
+from ...nn.libraries import LIBRARIES, Loras, ModelLibrary
+from ...nn.lora import find_sites, site_of
 from ...nn.peft_format import target_of, to_matrices
 from ...weights import Lora
 from ..huggingface import runs_on_turnout
@@ -22,7 +22,7 @@ from .configs import check_installed, check_options
 from .layer import ParamWrapper, active_lora
 
 
-class PeftAdapters(Host):
+class PeftAdapters(ModelLibrary):
     def held(self, model: torch.nn.Module) -> dict[torch.nn.Module, Loras]:
         held: dict[torch.nn.Module, Loras] = {}
         for layer in experts_layers(model):
@@ -48,11 +48,8 @@ class PeftAdapters(Host):
 
     def _holds_already(self, model: torch.nn.Module, loras: dict[str, Loras]) -> bool:
         """PEFT saves and loads the experts' factors too, so `load_lora` may come after it with the same ones."""
-        wrapped, held, sites = (
-            {layer.get_base_layer() for layer in experts_layers(model)},
-            self.held(model),
-            find_sites(model),
-        )
+        wrapped = {layer.get_base_layer() for layer in experts_layers(model)}
+        held, sites = self.held(model), find_sites(model)
         if not (taken := [path for path in loras if sites[path].module in wrapped]):
             return False
         for path, each in loras.items():
@@ -89,8 +86,8 @@ def replace_stock_layers(model: torch.nn.Module) -> None:
 def shard_layers(model: torch.nn.Module) -> None:
     layers = tuner_layers(model)
     inner = {layer.base_layer for layer in layers}
-    for host in HOSTS:
-        host.shard(model, [layer for layer in layers if layer not in inner])
+    for library in LIBRARIES:
+        library.shard(model, [layer for layer in layers if layer not in inner])
 
 
 def check_adoptable(config: Any) -> None:
@@ -124,12 +121,10 @@ def adopt(model: torch.nn.Module, configs: dict[str, Any], adapter: str, loras: 
                 layer.enable_adapters(False)
             model.set_submodule(place, layer)
     config.target_parameters = [*(config.target_parameters or ()), *targets]
-    config.rank_pattern, config.alpha_pattern = (
-        _ahead_of(config.rank_pattern, ranks),
-        _ahead_of(config.alpha_pattern, alphas),
-    )
+    config.rank_pattern = _ahead_of(config.rank_pattern, ranks)
+    config.alpha_pattern = _ahead_of(config.alpha_pattern, alphas)
 
 
 def _ahead_of(others: dict[str, Any], patterns: dict[str, Any]) -> dict[str, Any]:
-    """The first pattern that matches counts."""
+    """The first pattern that matches counts. The last union keeps the order, and only restores the values."""
     return patterns | others | patterns

@@ -7,8 +7,8 @@ from peft import LoraConfig
 from peft.tuners.lora import layer as stock
 
 from ...errors import bad_value
-from ...nn.adapters import site_of
-from ...nn.hosts import Loras, Site
+from ...nn.libraries import Loras, Site
+from ...nn.lora import site_of
 from ...nn.peft_format import from_matrices
 from ...weights import Experts, Lora
 from ..huggingface import runs_on_turnout

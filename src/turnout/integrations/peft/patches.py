@@ -1,9 +1,8 @@
 """PEFT has no hook for a kind of layer that every config is to use, so a few of its steps are wrapped."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
 from typing import Any
 
 import peft
@@ -14,10 +13,11 @@ from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import hotswap
 
 from ...errors import bad_value
-from ...nn.adapters import check_unsharded, find_sites, site_of
 from ...nn.distributed import is_sharded, reshard
 from ...nn.experts import loras_of
-from ...nn.hosts import Site
+from ...nn.libraries import Site
+from ...nn.lora import check_unsharded, find_sites, site_of
+from ...nn.patching import patch
 from ...nn.peft_format import is_targeted, target_of
 from ...nn.state import without_prepared_weights
 from ..huggingface import runs_on_turnout
@@ -26,29 +26,19 @@ from .configs import adapted_by, check_options, check_stored, keep_stored
 from .layer import ParamWrapper
 
 
-def watch_peft() -> None:
-    _wrap(BaseTuner, "inject_adapter", _inject_adapter)
-    _wrap(BaseTuner, "_inject_parameters", _inject_parameters)
-    _wrap(BaseTuner, "merge_adapter", _merge)
-    _wrap(BaseTuner, "merge_and_unload", _merge)
-    _wrap(PeftModel, "__init__", _check_new_model)
-    _wrap(PeftModel, "save_pretrained", _save)
-    _wrap(PeftModel, "load_adapter", _load)
-    _wrap(PeftModel, "disable_adapter", _disable)
-    _wrap(LoraModel, "_create_new_module", _create_layer, staticmethod)
-    _wrap(PeftConfigMixin, "from_peft_type", _read_config, classmethod)
-    _wrap(PeftConfigMixin, "save_pretrained", _write_config)
-    _wrap(hotswap, "check_hotswap_configs_compatible", _check_swap)
-
-
-def _wrap(owner: Any, name: str, around: Callable[..., Any], kind: Any = lambda function: function) -> None:
-    method = getattr(vars(owner)[name], "__func__", vars(owner)[name])
-
-    @wraps(method)
-    def wrapped(*args: Any, **options: Any) -> Any:
-        return around(method, *args, **options)
-
-    setattr(owner, name, kind(wrapped))
+def patch_peft() -> None:
+    patch(BaseTuner, "inject_adapter", _inject_adapter)
+    patch(BaseTuner, "_inject_parameters", _inject_parameters)
+    patch(BaseTuner, "merge_adapter", _merge)
+    patch(BaseTuner, "merge_and_unload", _merge)
+    patch(PeftModel, "__init__", _check_new_model)
+    patch(PeftModel, "save_pretrained", _save)
+    patch(PeftModel, "load_adapter", _load)
+    patch(PeftModel, "disable_adapter", _disable)
+    patch(LoraModel, "_create_new_module", _create_layer)
+    patch(PeftConfigMixin, "from_peft_type", _read_config)
+    patch(PeftConfigMixin, "save_pretrained", _write_config)
+    patch(hotswap, "check_hotswap_configs_compatible", _check_swap)
 
 
 def _turnout_sites(model: torch.nn.Module) -> dict[str, Site]:

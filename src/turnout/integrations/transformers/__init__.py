@@ -10,28 +10,28 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ...errors import bad_value, check_type
 from ...functional import apply_experts
 from ...nn import ExpertsModule
-from ...nn.attachments import check_routes
-from ...nn.distributed import spare_pinned_dtypes
+from ...nn.distributed_patches import patch_distributed
 from ...nn.experts import BlockOption, needs_rounding
-from ...nn.hosts import HOSTS, Loras
+from ...nn.libraries import LIBRARIES, Loras
 from ...nn.members import tensor_of
+from ...nn.missing_experts import check_routes
 from ...routing import Routing
 from ...tracing import refuse_jit_trace
 from ..huggingface import follow_in_peft, register_with_peft
-from .experts import is_hooked, read_experts, read_unchecked
-from .loading import watch_loading
+from .dequantizing import dequantize_experts
+from .experts import is_hooked, is_runnable, read_experts, read_unchecked
+from .loading import patch_loading
 from .lora import HookedExperts
-from .patches import watch_models
+from .patches import patch_models
 from .preparing import prepare_experts
-from .replacement import TurnoutExperts
-from .replacing import check_replaceable, dequantize_experts, replace_experts, report_turnout
-from .restoring import watch_restoring
+from .replacement import TurnoutExperts, check_replaceable, replace_experts, report_turnout
 from .routers import note_routers, watch_routers
-from .saving import watch_saving
+from .saving import patch_saving
+from .state_dict import patch_load_state_dict
 
 __all__ = ["dequantize_experts", "quantize_experts", "register"]
 
-HOSTS.append(HookedExperts())
+LIBRARIES.append(HookedExperts())
 
 
 def register() -> None:
@@ -41,12 +41,12 @@ def register() -> None:
     """
     ALL_EXPERTS_FUNCTIONS.register("turnout", _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("turnout", _forward)
-    watch_loading()
-    watch_saving()
-    watch_restoring()
-    watch_models()
+    patch_loading()
+    patch_saving()
+    patch_load_state_dict()
+    patch_models()
     watch_routers()
-    spare_pinned_dtypes()
+    patch_distributed()
     register_with_peft()
 
 
@@ -61,7 +61,7 @@ def quantize_experts(
     check_type("model", model, PreTrainedModel)
     if getattr(model.config, "distributed_config", None) is not None:
         raise NotImplementedError("quantize_experts is not built for a model with a distributed_config")
-    names = [name for name, module in model.named_modules() if is_hooked(module) or isinstance(module, ExpertsModule)]
+    names = [name for name, module in model.named_modules() if is_runnable(module)]
     if not names:
         raise bad_value("model", "one with experts that use transformers' experts hook", type(model).__name__)
     changed = []

@@ -12,11 +12,13 @@ import torch
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ...formats import DENSE
+from ...nn import ExpertsModule
 from ...nn.attachments import refuse_hooks
+from ...nn.distributed import whole_shape
 from ...nn.experts import loras_of
-from ...nn.holder import TENSOR_NAMES, whole_shape
-from ...nn.hosts import Loras
+from ...nn.libraries import Loras
 from ...nn.members import buffers_of, children_of, parameters_of, tensor_of
+from ...nn.names import TENSOR_NAMES
 from ...tracing import needs_op
 from ...unchecked import UncheckedExperts, UncheckedWeight
 from ...weights import Experts, Lora
@@ -32,6 +34,16 @@ _PARTS = frozenset(
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether these are experts that go through transformers' `experts_implementation`."""
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def is_runnable(module: torch.nn.Module) -> bool:
+    """Whether these are experts that Turnout runs, or could."""
+    return is_hooked(module) or isinstance(module, ExpertsModule)
+
+
+def has_stock_codes(module: torch.nn.Module) -> bool:
+    """Whether these are transformers' own FP8 or FP4 experts."""
+    return is_hooked(module) and is_quantized(module)
 
 
 def is_split(config: Any) -> bool:

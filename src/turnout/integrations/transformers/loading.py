@@ -7,7 +7,7 @@ and their config classes need the producers' packages. So three steps of loading
 import re
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,15 +19,15 @@ from transformers.utils.quantization_config import QuantizationMethod
 
 from ...checkpoints.export import ALL_BUT_EXPERTS
 from ...checkpoints.files import MODELOPT_CONFIG
-from ...checkpoints.quantization import read_quantization
+from ...checkpoints.quantization import read_quantization, with_method
 from ...checkpoints.reading import naming, read_json
+from ...nn.patching import patch
 from ..huggingface import implementation_of
 from .experts import is_hooked, is_split
 from .mxfp4 import Mxfp4Quantizer
 from .producers import ProducerQuantizer, TranslatedConfig
 from .quantizer import ExpertsQuantizer
-from .replacement import replacements
-from .replacing import empty_model
+from .replacement import empty_model, replacements
 
 _OWN_LAYOUT = "turnout_quantized_experts"  # a field by which earlier releases marked what they saved
 _PRODUCERS = ("auto-round", "awq", "compressed-tensors", "gptq", "modelopt")
@@ -47,48 +47,44 @@ _request: ContextVar[_LoadingCall] = ContextVar("request")
 
 
 @cache
-def watch_loading() -> None:
-    from_pretrained = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
-    stock_quantizer, load_weights = modeling_utils.get_hf_quantizer, PreTrainedModel._load_pretrained_model
+def patch_loading() -> None:
+    patch(PreTrainedModel, "from_pretrained", _note_request)
+    patch(modeling_utils, "get_hf_quantizer", _choose_quantizer)
+    patch(PreTrainedModel, "_load_pretrained_model", _load_weights)
 
-    @wraps(from_pretrained)
-    def note_request(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        token = _request.set(_LoadingCall(cls, pretrained_model_name_or_path, options))
-        try:
-            return from_pretrained(cls, pretrained_model_name_or_path, *args, **options)
-        finally:
-            _request.reset(token)
 
-    @wraps(stock_quantizer)
-    def choose(config: PreTrainedConfig, passed: Any, device_map: Any, *args: Any, **options: Any) -> Any:
-        request = _request.get(None)
-        quantizer = request and _our_quantizer(request, config, passed)
-        return (
-            (quantizer, config, device_map)
-            if quantizer
-            else stock_quantizer(config, passed, device_map, *args, **options)
-        )
+def _note_request(stock: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    token = _request.set(_LoadingCall(cls, pretrained_model_name_or_path, options))
+    try:
+        return stock(cls, pretrained_model_name_or_path, *args, **options)
+    finally:
+        _request.reset(token)
 
-    @wraps(load_weights)
-    def load(
-        model: PreTrainedModel, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **options: Any
-    ) -> Any:
-        quantizer = load_config.hf_quantizer
-        translated = quantizer.take_state_dict() if isinstance(quantizer, ProducerQuantizer) else None
-        if translated is not None:
-            # Now an ordinary state dict. Told of a quantizer, transformers would skip some casts and all checks of
-            # shapes, and told of the files, it would read offloaded weights straight from them.
-            state_dict, checkpoint_files, load_config = translated, None, replace(load_config, hf_quantizer=None)
-        if load_config.dtype_plan:  # it keeps in fp32 whatever has one of its words in its name, such as "scale"
-            load_config = replace(load_config, dtype_plan=_pinned_dtypes(model) | load_config.dtype_plan)
-        result = load_weights(model, state_dict, checkpoint_files, load_config, *args, **options)
-        if load_config.hf_quantizer is None and _asks_for_turnout(model.config):
-            _check_experts_loaded(result[0], is_translated=translated is not None, is_quantized=quantizer is not None)
-        return result
 
-    PreTrainedModel.from_pretrained = classmethod(note_request)  # type: ignore[method-assign, assignment]
-    PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[method-assign]
-    modeling_utils.get_hf_quantizer = choose  # type: ignore[assignment]
+def _choose_quantizer(
+    stock: Any, config: PreTrainedConfig, passed: Any, device_map: Any, *args: Any, **options: Any
+) -> Any:
+    request = _request.get(None)
+    if quantizer := request and _our_quantizer(request, config, passed):
+        return quantizer, config, device_map
+    return stock(config, passed, device_map, *args, **options)
+
+
+def _load_weights(
+    stock: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **options: Any
+) -> Any:
+    quantizer = load_config.hf_quantizer
+    translated = quantizer.take_state_dict() if isinstance(quantizer, ProducerQuantizer) else None
+    if translated is not None:
+        # Now an ordinary state dict. Told of a quantizer, transformers would skip some casts and all checks of
+        # shapes, and told of the files, it would read offloaded weights straight from them.
+        state_dict, checkpoint_files, load_config = translated, None, replace(load_config, hf_quantizer=None)
+    if load_config.dtype_plan:  # it keeps in fp32 whatever has one of its words in its name, such as "scale"
+        load_config = replace(load_config, dtype_plan=_pinned_dtypes(model) | load_config.dtype_plan)
+    result = stock(model, state_dict, checkpoint_files, load_config, *args, **options)
+    if load_config.hf_quantizer is None and _asks_for_turnout(model.config):
+        _check_experts_loaded(result[0], is_translated=translated is not None, is_quantized=quantizer is not None)
+    return result
 
 
 def _pinned_dtypes(model: PreTrainedModel) -> dict[str, Any]:
@@ -155,7 +151,7 @@ def _producer_quantizer(
 
 def _is_for_us(fields: dict[str, Any]) -> bool:
     """transformers keeps its own FP8 checkpoints, unless they leave its FP8 linear layers nothing to do."""
-    method = fields.get("quant_method", "modelopt" if "quant_algo" in fields else None)
+    method = with_method(fields).get("quant_method")
     return method in _PRODUCERS or (method == "fp8" and ALL_BUT_EXPERTS in (fields.get("modules_to_not_convert") or ()))
 
 

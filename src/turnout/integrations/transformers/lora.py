@@ -7,12 +7,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from ...errors import bad_value
 from ...nn.distributed import is_sharded
-from ...nn.hosts import Host, Site
+from ...nn.libraries import ModelLibrary, Site
 from ..huggingface import implementation_of, runs_on_turnout
-from .experts import is_hooked, is_quantized, is_split, projection_shapes
+from .experts import has_stock_codes, is_hooked, is_quantized, is_split, projection_shapes
 
 
-class HookedExperts(Host):
+class HookedExperts(ModelLibrary):
     def site(self, module: Any) -> Site | None:
         if not is_hooked(module):
             return None
@@ -20,7 +20,7 @@ class HookedExperts(Host):
         return Site(module, shapes, device, is_quantized(module), module.is_transposed)
 
     def pins(self, module: Any, name: str) -> bool:
-        return is_hooked(module) and is_quantized(module) and runs_on_turnout(module)
+        return has_stock_codes(module) and runs_on_turnout(module)
 
     def can_shard(self, model: Any) -> bool:
         """A `distributed_config` shards a model while it is loaded, so factors can only come afterwards."""

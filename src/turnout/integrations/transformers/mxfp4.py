@@ -10,8 +10,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from ...convert.quantization import quantize
 from .experts import STORAGES, read_experts
 from .quantizer import ExpertsQuantizer
-from .replacement import TurnoutExperts
-from .replacing import replace_experts
+from .replacement import TurnoutExperts, replace_experts
 
 
 class Mxfp4Quantizer(ExpertsQuantizer):

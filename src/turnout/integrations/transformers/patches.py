@@ -1,40 +1,27 @@
 """Mistakes that transformers lets pass: asking in vain for Turnout, or for another implementation in its place."""
 
 import warnings
-from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from ...nn import ExpertsModule
+from ...nn.patching import patch
 from ..huggingface import follow_in_peft, implementation_of, report_implementation
-from .experts import is_hooked
+from .experts import is_runnable
 from .replacement import replacements
 from .routers import note_routers
 
 
 @cache
-def watch_models() -> None:
+def patch_models() -> None:
     """transformers has no hook for when a model is built or switched, so those two methods are wrapped."""
-    _follow("post_init", _check_new_model)
-    _follow("set_experts_implementation", _check_switch, before=_refuse_leaving)
+    patch(PreTrainedModel, "post_init", _check_new_model)
+    patch(PreTrainedModel, "set_experts_implementation", _switch)
 
 
-def _follow(name: str, check: Callable[..., None], before: Callable[..., None] | None = None) -> None:
-    method = getattr(PreTrainedModel, name)
-
-    @wraps(method)
-    def checked(*args: Any, **options: Any) -> None:
-        if before is not None:
-            before(*args, **options)
-        method(*args, **options)
-        check(*args, **options)
-
-    setattr(PreTrainedModel, name, checked)
-
-
-def _check_new_model(model: PreTrainedModel) -> None:
+def _check_new_model(stock: Any, model: PreTrainedModel) -> None:
+    stock(model)
     if implementation_of(model.config) == "turnout":
         note_routers(model, is_new=True)
         _warn_of_unhooked_experts(model)
@@ -53,7 +40,9 @@ def _refuse_leaving(model: PreTrainedModel, experts_implementation: str | dict[s
             )
 
 
-def _check_switch(model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:
+def _switch(stock: Any, model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:
+    _refuse_leaving(model, experts_implementation)
+    stock(model, experts_implementation)
     wanted = experts_implementation.values() if isinstance(experts_implementation, dict) else [experts_implementation]
     follow_in_peft(model)
     if "turnout" in wanted:
@@ -64,11 +53,7 @@ def _check_switch(model: PreTrainedModel, experts_implementation: str | dict[str
 
 def _warn_of_unhooked_experts(model: PreTrainedModel) -> None:
     found = [module for path, module in model.named_modules() if path.rpartition(".")[2] == "experts"]
-    unhooked = [
-        module
-        for module in found
-        if not any(is_hooked(part) or isinstance(part, ExpertsModule) for part in module.modules())
-    ]
+    unhooked = [module for module in found if not any(is_runnable(part) for part in module.modules())]
     if not unhooked:
         return
     if unhooked == found:

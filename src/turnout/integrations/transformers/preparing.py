@@ -1,6 +1,6 @@
 """Prepares a model's experts, and takes that back for those that accelerate offloads."""
 
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,11 +8,12 @@ from transformers.utils import is_accelerate_available
 
 from ...nn import ExpertsModule
 from ...nn.distributed import is_sharded
+from ...nn.patching import patch
 
 
 def prepare_experts(model: torch.nn.Module) -> None:
     if is_accelerate_available():
-        _watch_offloading()
+        _patch_offloading()
     if model.dtype not in (torch.bfloat16, torch.float16):  # prepared weights take no other x
         return
     for module in model.modules():
@@ -23,18 +24,16 @@ def prepare_experts(model: torch.nn.Module) -> None:
 
 
 @cache
-def _watch_offloading() -> None:
-    """accelerate refills an offloaded module's parameters from its state dict, whose layout is never prepared."""
+def _patch_offloading() -> None:
     from accelerate.hooks import AlignDevicesHook  # type: ignore[import-untyped]
 
-    init_hook = AlignDevicesHook.init_hook
+    patch(AlignDevicesHook, "init_hook", _unprepare_first)
 
-    @wraps(init_hook)
-    def unprepare_first(hook: Any, module: torch.nn.Module) -> Any:
-        if hook.offload:
-            for each in module.modules() if hook.place_submodules else [module]:
-                if isinstance(each, ExpertsModule):
-                    each.unprepare()
-        return init_hook(hook, module)
 
-    AlignDevicesHook.init_hook = unprepare_first
+def _unprepare_first(stock: Any, hook: Any, module: torch.nn.Module) -> Any:
+    """accelerate refills an offloaded module's parameters from its state dict, whose layout is never prepared."""
+    if hook.offload:
+        for each in module.modules() if hook.place_submodules else [module]:
+            if isinstance(each, ExpertsModule):
+                each.unprepare()
+    return stock(hook, module)

@@ -14,8 +14,7 @@ from ...checkpoints.linears import split_linears
 from ...checkpoints.quantization import ProducerConfig
 from .experts import is_hooked
 from .quantizer import ExpertsQuantizer
-from .replacement import TurnoutExperts
-from .replacing import replace_experts
+from .replacement import TurnoutExperts, replace_experts
 from .translation import dense_state, find_experts
 
 

@@ -6,8 +6,8 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
 from ...nn import ExpertsModule
+from .dequantizing import dequantize_experts
 from .preparing import prepare_experts
-from .replacing import dequantize_experts
 
 
 class ExpertsQuantizer(HfQuantizer):

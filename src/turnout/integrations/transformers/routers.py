@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ...nn.adapters import plain_path
-from ...nn.attachments import ROUTER, RouterNote
-from ...nn.holder import whole_shape
+from ...nn.distributed import whole_shape
+from ...nn.lora import plain_path
 from ...nn.members import children_of, parameters_of
+from ...nn.missing_experts import ROUTER, RouterNote
 from .experts import is_hooked
-from .replacement import TurnoutExperts
-from .replacing import empty_model
+from .replacement import TurnoutExperts, empty_model
 
 _PARTS = ("experts", "gate", "router")
 

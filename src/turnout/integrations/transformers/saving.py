@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from ...checkpoints.quantization import read_quantization
 from ...convert.prepare import unprepare
 from ...nn import ExpertsModule
 from ...nn.distributed import gathered, is_sharded
-from ...nn.holder import named_projections
+from ...nn.names import named_projections
+from ...nn.patching import patch
 from ...weights import Experts
 from .experts import is_hooked
 from .producers import TranslatedConfig
@@ -34,20 +35,18 @@ _ORDER = ("gate_proj", "w1", "gate_up_proj", "up_proj", "w3", "down_proj", "w2")
 
 
 @cache
-def watch_saving() -> None:
-    stock_save = PreTrainedModel.save_pretrained
+def patch_saving() -> None:
+    patch(PreTrainedModel, "save_pretrained", _save)
 
-    @wraps(stock_save)
-    def save(model: PreTrainedModel, *args: Any, **options: Any) -> Any:
-        if not replacements(model) or getattr(model, "_hf_peft_config_loaded", False):
-            return stock_save(model, *args, **options)
-        call = inspect.signature(stock_save).bind(model, *args, **options)
-        call.apply_defaults()
-        stand_in, state = _published(model, call.arguments["state_dict"], call.arguments["save_original_format"])
-        call.arguments.update(self=stand_in, state_dict=state, save_original_format=False)
-        return stock_save(*call.args, **call.kwargs)
 
-    PreTrainedModel.save_pretrained = save  # type: ignore[method-assign, assignment]
+def _save(stock: Any, model: PreTrainedModel, *args: Any, **options: Any) -> Any:
+    if not replacements(model) or getattr(model, "_hf_peft_config_loaded", False):
+        return stock(model, *args, **options)
+    call = inspect.signature(stock).bind(model, *args, **options)
+    call.apply_defaults()
+    stand_in, state = _published(model, call.arguments["state_dict"], call.arguments["save_original_format"])
+    call.arguments.update(self=stand_in, state_dict=state, save_original_format=False)
+    return stock(*call.args, **call.kwargs)
 
 
 def as_new(model: PreTrainedModel) -> Any:
@@ -59,7 +58,9 @@ def as_new(model: PreTrainedModel) -> Any:
     return stand_in
 
 
-def plan(stand_in: Any, layers: Mapping[str, Experts], divides: bool = True) -> tuple[Export, dict[str, ExpertNames]]:
+def plan_export(
+    stand_in: Any, layers: Mapping[str, Experts], divides: bool = True
+) -> tuple[Export, dict[str, ExpertNames]]:
     """The layout for those experts, and their names in it, by their paths in the model."""
     names = {path: _names_of(stand_in, path, experts) for path, experts in layers.items()}
     linears = {
@@ -109,7 +110,7 @@ def _published(model: PreTrainedModel, given: State | None, renames: bool) -> tu
         return stand_in, state
 
     layers = {path: _take_experts(state, path, module) for path, module in modules.items()}
-    export, names = plan(stand_in, layers)
+    export, names = plan_export(stand_in, layers)
     fields = export.config()
     if others is not None and list(others.get("weight_block_size") or ()) == fields.get("weight_block_size"):
         fields = others
@@ -164,4 +165,4 @@ def _other_quantization(model: PreTrainedModel) -> dict[str, Any] | None:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=5)

@@ -21,8 +21,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from ...checkpoints.experts import fuse_in_one, stack_experts
 from ...checkpoints.linears import QuantizedLinear
+from ...convert.stacking import fuse_gate_up, stack_experts
 from ...nn import ExpertsModule
 from ...weights import Experts, Weight, projections, with_projections
 from .experts import is_hooked, projection_shapes, read_experts
@@ -101,7 +101,7 @@ class QuantizedExperts:
                 f"{each.name} is {_describe(weight)}" for each, weight in zip(linears, weights, strict=True)
             )
             raise ValueError(f"two formats within one expert are not supported: {got}; {_EXPAND}")
-        weights = [before[0] if len(before) == 1 else fuse_in_one(*before), down]
+        weights = [fuse_gate_up(*before), down]
         count = self._dense.num_experts if linears[0].is_stack else 1
         for weight, dense in zip(weights, projections(self._dense), strict=True):
             if weight.shape != (expected := (count, *dense.shape[1:])):

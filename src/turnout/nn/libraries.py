@@ -1,4 +1,4 @@
-"""What LoRA asks of the libraries that a model comes from. The answers are in `turnout.integrations`."""
+"""What LoRA and sharding ask of the libraries that a model comes from. The answers are in `turnout.integrations`."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ class Site(NamedTuple):
     is_input_major: bool  # in the model's dense form
 
 
-class Host:
+class ModelLibrary:
     """Each method is offered every model or module, and leaves alone those of other libraries."""
 
     def unwrap(self, model: torch.nn.Module) -> torch.nn.Module:
@@ -56,4 +56,4 @@ class Host:
         """Follows up, once those modules of the model hold factors themselves."""
 
 
-HOSTS: list[Host] = []
+LIBRARIES: list[ModelLibrary] = []

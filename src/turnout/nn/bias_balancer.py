@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import bad_value, check_type
-from .adapters import plain_path
+from .lora import plain_path
 from .moe import MoE
 
 

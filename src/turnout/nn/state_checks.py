@@ -1,41 +1,12 @@
-"""The experts' part of `load_state_dict`: what fits, and writing it only when the whole load is known to succeed."""
+"""Why a state dict's tensor cannot be loaded into the experts. None means that it can."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..formats import dense
 from .distributed import is_sharded
-from .members import has_hooks_after_loading
-
-_waiting: ContextVar[list[Callable[[], None]] | None] = ContextVar("waiting", default=None)
-
-
-@contextmanager
-def all_or_nothing(model: torch.nn.Module) -> Iterator[None]:
-    """PyTorch copies each tensor as it comes to it, and raises at the end. In here, no expert changes until then."""
-    if any(map(has_hooks_after_loading, model.modules())):  # they must see the new weights
-        yield
-        return
-    writes: list[Callable[[], None]] = []
-    token = _waiting.set(writes)
-    try:
-        yield
-    finally:
-        _waiting.reset(token)
-    for write in writes:
-        write()
-
-
-def once_all_fits(*writes: Callable[[], None]) -> None:
-    if (waiting := _waiting.get()) is not None:
-        waiting.extend(writes)
-        return
-    for write in writes:
-        write()
 
 
 def find_problem(tensor: Any, saved: torch.Tensor, is_exact: bool) -> str | None:

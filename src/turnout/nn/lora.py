@@ -9,11 +9,10 @@ import torch
 
 from ..errors import bad_value, check_int, check_type
 from ..weights import Lora
-from .distributed import gathered, is_distributed, reshard
+from .distributed import draw_uniform, gathered, is_distributed, reshard
 from .experts import ExpertsModule, loras_of
-from .holder import named_projections
-from .hosts import HOSTS, Loras, Site
-from .shards import draw_uniform
+from .libraries import LIBRARIES, Loras, Site
+from .names import named_projections
 
 # Steps in a module's path that torch.compile, activation checkpointing, FSDP and PEFT add.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer")
@@ -62,18 +61,18 @@ def add_lora(model: torch.nn.Module, rank: int, *, alpha: float | None = None, f
 
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:
-    """Without what PyTorch and the hosts wrap around it."""
+    """Without what PyTorch and other libraries wrap around it."""
     check_type("model", model, torch.nn.Module)
     while hasattr(model, "_orig_mod") or isinstance(model, _DATA_PARALLEL):
         model = next(model.children())
-    for host in HOSTS:
-        model = host.unwrap(model)
+    for library in LIBRARIES:
+        model = library.unwrap(model)
     return model
 
 
 def site_of(module: torch.nn.Module) -> Site | None:
     if not isinstance(module, ExpertsModule):
-        return next(filter(None, (host.site(module) for host in HOSTS)), None)
+        return next(filter(None, (library.site(module) for library in LIBRARIES)), None)
     experts = module.on_meta()
     shapes = {name: weight.shape for name, weight in named_projections(experts).items()}
     is_input_major = getattr(module, "is_transposed", False) or experts.layout == "interleaved"  # as gpt-oss's are
@@ -104,7 +103,7 @@ def plain_path(path: str) -> str:
 def held_loras(model: torch.nn.Module, sites: dict[str, Site]) -> dict[str, Loras]:
     """The factors that the sites have, whoever holds them. Every rank must call this, as it gathers them."""
     reshard(model)
-    held = {module: loras for host in HOSTS for module, loras in host.held(unwrap(model)).items()}
+    held = {module: loras for library in LIBRARIES for module, loras in library.held(unwrap(model)).items()}
     found = {path: held.get(site.module, {}) | loras_of(site.module) for path, site in sites.items()}
     return {
         path: {
@@ -118,7 +117,7 @@ def held_loras(model: torch.nn.Module, sites: dict[str, Site]) -> dict[str, Lora
 
 
 def check_unsharded(model: torch.nn.Module, path: str, site: Site) -> None:
-    if is_distributed(model, site.module) and not any(host.can_shard(unwrap(model)) for host in HOSTS):
+    if is_distributed(model, site.module) and not any(library.can_shard(unwrap(model)) for library in LIBRARIES):
         raise NotImplementedError(
             f"model: {path!r} is distributed already, so new LoRA factors would differ between the ranks. "
             "Add or load LoRA before fully_shard or DistributedDataParallel. Tensor parallelism takes none."
@@ -133,10 +132,10 @@ def attach(model: torch.nn.Module, sites: dict[str, Site], loras: dict[str, Lora
         if sites[path].device.type == "meta":
             raise bad_value("model", "one whose experts are in memory", f"{path!r} on the meta device, or offloaded")
         check_unsharded(model, path, sites[path])
-        for host in HOSTS:
-            host.check(module)
+        for library in LIBRARIES:
+            library.check(module)
     reshard(model)
-    if any(host.take(unwrap(model), loras, freeze) for host in HOSTS):
+    if any(library.take(unwrap(model), loras, freeze) for library in LIBRARIES):
         return
     if freeze:
         model.requires_grad_(False)
@@ -145,6 +144,6 @@ def attach(model: torch.nn.Module, sites: dict[str, Site], loras: dict[str, Lora
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)
         module.adapter = torch.nn.ModuleDict({name: Factors(lora) for name, lora in each.items()})
-    for host in HOSTS:
-        host.adapted(model, modules)
-        host.shard(unwrap(model), modules)
+    for library in LIBRARIES:
+        library.adapted(model, modules)
+        library.shard(unwrap(model), modules)

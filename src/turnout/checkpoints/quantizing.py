@@ -9,25 +9,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from ..convert.quantization import dequantize, quantize
-from ..convert.sharding import join
+from ..convert.stacking import copy_to, stack_experts
 from ..errors import check_choice
 from ..formats import QUANTIZED
 from ..weights import Experts, Weight, projections
 from .architectures import LINEAR_NAMES, STACKED
 from .block import BESIDE_THE_ROUTER, ROUTERS, MoeBlock, moe_prefixes
-from .experts import ROUTED, each_routed, stack_experts
+from .experts import ROUTED, each_routed
 from .export import ExpertNames, Export, usual_linears
-from .files import CONFIG, INDEX, MODELOPT_CONFIG, Checkpoint
+from .files import CONFIG, MODELOPT_CONFIG, Checkpoint
 from .linears import expanded
 from .quantization import CODES
 from .quantization.writers import Tensors
 from .reading import read_json
+from .shards import ShardWriter
+from .writing import write_json
 
-SHARD_BYTES = 2**32
 _LAYER = re.compile(r".*?\.\d+\.")
 _EXPERTS = re.compile(r"(.*\.experts)\.")
 _CONFIGS = (CONFIG, MODELOPT_CONFIG, "quantize_config.json", "quant_config.json", "quantization_config.json")
@@ -41,7 +40,7 @@ class LayerReport(NamedTuple):
     after: int
 
 
-class Rounding:
+class CheckpointQuantizer:
     """Checks the checkpoint and the options when it is made, and writes nothing until `write`."""
 
     def __init__(self, checkpoint: Checkpoint, format: str, block: Any, zero_point: bool) -> None:
@@ -74,7 +73,7 @@ class Rounding:
 
     def write(self, folder: Path, device: torch.device) -> Iterator[LayerReport]:
         """Into an empty folder. The config comes last, so nothing loads the folder before then."""
-        shards = _Shards(folder)
+        shards = ShardWriter(folder)
         for layer in self.layers:
             yield self._write_layer(layer, shards, device)
             shards.flush()
@@ -88,26 +87,25 @@ class Rounding:
             if name not in _CONFIGS:
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, folder / name)
-        _write_json(folder / CONFIG, self._config())
+        write_json(folder / CONFIG, self._config())
 
-    def _write_layer(self, layer: int, shards: "_Shards", device: torch.device) -> LayerReport:
+    def _write_layer(self, layer: int, shards: ShardWriter, device: torch.device) -> LayerReport:
         names, held = self._names[layer], []
         sums, before, after = torch.zeros(2, dtype=torch.float64, device=device), 0, 0
         for number, stored in enumerate(self._read(layer)):
-            expert = join([stored], device)
+            expert = copy_to(stored, device)
             rounded = expert.map(self._round)
             for old, new in zip(projections(expert), projections(rounded), strict=True):
                 values = dequantize(old, dtype=torch.float32)
-                sums += (
-                    torch.stack([(dequantize(new, dtype=torch.float32) - values).norm(), values.norm()]).double() ** 2
-                )
+                error = dequantize(new, dtype=torch.float32) - values
+                sums += torch.stack([error.norm(), values.norm()]).double() ** 2
             before += sum(tensor.nbytes for tensor in stored.tensors())
             if self.export.has_stacks:
-                held.append(join([rounded], torch.device("cpu")))
+                held.append(copy_to(rounded, torch.device("cpu")))
             else:
                 after += shards.add(self.export.tensors(names, rounded, number))
         if held:
-            after += shards.add(self.export.tensors(names, stack_experts(iter(held), len(held), torch.device("cpu"))))
+            after += shards.add(self.export.tensors(names, stack_experts(held, len(held), torch.device("cpu"))))
         if not sums.isfinite().all():
             raise ValueError(f"{self._checkpoint.source}: the experts of layer {layer} hold values that are not finite")
         return LayerReport(layer, float((sums[0] / sums[1]).nan_to_num(0).sqrt()), before, after)
@@ -132,50 +130,16 @@ class Rounding:
         tensors = {key: self._checkpoint.read(self._files[key], key) for key in keys}
         if self._producer is None:
             return tensors
-        stated = [each.get(name) for each in self._configs() for name in ("dtype", "torch_dtype")]
+        stated = [each.get(name) for each in _with_text_config(self._fields) for name in ("dtype", "torch_dtype")]
         return expanded(tensors, self._producer, _DTYPES.get(next(filter(None, stated), ""), torch.bfloat16))
-
-    def _configs(self) -> list[dict[str, Any]]:
-        return [self._fields, self._fields.get("text_config") or {}]
 
     def _config(self) -> dict[str, Any]:
         fields = json.loads(self._checkpoint.config_path.read_bytes())  # with its floats as they were written
-        for each in (fields, fields.get("text_config") or {}):
+        for each in _with_text_config(fields):
             for name in ("quantization_config", "expert_dtype", "transformers_weights"):
                 each.pop(name, None)
         return fields | {"quantization_config": self.export.config()}
 
 
-class _Shards:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._held, self._written = folder, Tensors(), list[list[str]]()
-        self._held_bytes = self._total_bytes = 0
-
-    def add(self, tensors: Tensors) -> int:
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._held_bytes + size > SHARD_BYTES:
-            self.flush()
-        self._held |= tensors
-        self._held_bytes, self._total_bytes = self._held_bytes + size, self._total_bytes + size
-        return size
-
-    def flush(self) -> None:
-        if self._held:
-            try:
-                save_file(self._held, self._folder / f"{len(self._written)}.part", {"format": "pt"})
-            except SafetensorError as error:
-                raise OSError(f"{self._folder}: cannot write a shard ({error})") from error
-            self._written.append(list(self._held))
-            self._held, self._held_bytes = {}, 0
-
-    def finish(self) -> None:
-        places: dict[str, str] = {}
-        for index, keys in enumerate(self._written):
-            name = f"model-{index + 1:05}-of-{len(self._written):05}.safetensors"
-            (self._folder / f"{index}.part").rename(self._folder / name)
-            places |= dict.fromkeys(keys, name)
-        _write_json(self._folder / INDEX, {"metadata": {"total_size": self._total_bytes}, "weight_map": places})
-
-
-def _write_json(path: Path, fields: Any) -> None:
-    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+def _with_text_config(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    return [fields, fields.get("text_config") or {}]

@@ -12,7 +12,7 @@ class Origin(NamedTuple):
     write: Callable[[torch.Tensor], None]
 
 
-class Unpacked(torch.Tensor):
+class WriteThrough(torch.Tensor):
     """Its views are of this class too. Any other result, a copy or a pickle of it is a plain tensor."""
 
     _plain: torch.Tensor
@@ -20,11 +20,11 @@ class Unpacked(torch.Tensor):
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = False) -> Any:
         """accelerate makes a parameter of a state dict's tensor, and then another by calling that one's class."""
-        return torch.nn.Parameter(plain(data), requires_grad)
+        return torch.nn.Parameter(unwrapped(data), requires_grad)
 
     @staticmethod
     def of(tensor: torch.Tensor, origin: Origin) -> torch.Tensor:
-        result = torch.Tensor._make_subclass(Unpacked, tensor)
+        result = torch.Tensor._make_subclass(WriteThrough, tensor)
         result._plain, result._origin = tensor, origin
         return result
 
@@ -34,7 +34,7 @@ class Unpacked(torch.Tensor):
         written = list(_origins(_written(func, args, kwargs)))
         for origin in written:
             origin.whole.copy_(origin.read())  # or the rest of an old copy would be written back too
-        result = func(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
+        result = func(*unwrapped(args), **{key: unwrapped(value) for key, value in kwargs.items()})
         if written and func.namespace == "c10d":
             result = (*result[:-1], _finished(result[-1])) if isinstance(result, tuple) else _finished(result)
         for origin in written:
@@ -64,10 +64,11 @@ class Unpacked(torch.Tensor):
         return self._plain.__reduce_ex__(protocol)
 
 
-def plain(value: Any) -> Any:
-    if isinstance(value, Unpacked):
+def unwrapped(value: Any) -> Any:
+    """With a plain tensor in the place of each `WriteThrough`."""
+    if isinstance(value, WriteThrough):
         return value._plain
-    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+    return type(value)(map(unwrapped, value)) if type(value) in (list, tuple) else value
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -88,7 +89,7 @@ def _finished(work: Any) -> Any:
 
 
 def _origins(value: Any) -> Iterator[Origin]:
-    if isinstance(value, Unpacked):
+    if isinstance(value, WriteThrough):
         yield value._origin
     for each in value if isinstance(value, list | tuple) else ():
         yield from _origins(each)
@@ -99,5 +100,5 @@ def _tracked(result: Any, origins: list[Origin]) -> Any:
         return type(result)(_tracked(each, origins) for each in result)
     for origin in origins if type(result) is torch.Tensor and result.layout == torch.strided else ():
         if result.untyped_storage() is origin.whole.untyped_storage():
-            return Unpacked.of(result, origin)
+            return WriteThrough.of(result, origin)
     return result

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,38 +14,36 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from ...convert.prepare import unprepare
 from ...convert.quantization import quantize_into
 from ...nn import ExpertsModule
+from ...nn.atomic_load import all_or_nothing, once_all_fits
 from ...nn.distributed import gathered
-from ...nn.fitting import all_or_nothing, find_values_problem, is_dense, once_all_fits
-from ...nn.holder import named_projections
+from ...nn.names import named_projections
+from ...nn.patching import patch
+from ...nn.state_checks import find_values_problem, is_dense
 from ..huggingface import runs_on_turnout
-from .experts import is_hooked, is_quantized, read_experts
+from .experts import has_stock_codes, is_runnable, read_experts
 from .replacement import replacements
-from .saving import State, as_new, plan
+from .saving import State, as_new, plan_export
 
 
 @cache
-def watch_restoring() -> None:
-    stock_load = PreTrainedModel.load_state_dict
+def patch_load_state_dict() -> None:
+    patch(PreTrainedModel, "load_state_dict", _load)
 
-    @wraps(stock_load)
-    def load(model: PreTrainedModel, state_dict: Any, *args: Any, **options: Any) -> Any:
-        experts = {
-            path: each for path, each in model.named_modules() if is_hooked(each) or isinstance(each, ExpertsModule)
-        }
-        if not isinstance(state_dict, Mapping) or not any(map(runs_on_turnout, experts.values())):
-            return stock_load(model, state_dict, *args, **options)
-        state: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)  # keeps its metadata
-        holders = {path for path, _ in model.named_modules(remove_duplicate=False)}
-        if any(key.rpartition(".")[0] not in holders for key in state):
-            _read_published_experts(model, state)
-            _rename(model, state)
-        with all_or_nothing(model):
-            for path, module in experts.items():
-                if is_hooked(module) and is_quantized(module) and runs_on_turnout(module):
-                    _round_for_stock_class(path, module, state)
-            return stock_load(model, state, *args, **options)
 
-    PreTrainedModel.load_state_dict = load  # type: ignore[method-assign, assignment]
+def _load(stock: Any, model: PreTrainedModel, state_dict: Any, *args: Any, **options: Any) -> Any:
+    experts = {path: each for path, each in model.named_modules() if is_runnable(each) and runs_on_turnout(each)}
+    if not isinstance(state_dict, Mapping) or not experts:
+        return stock(model, state_dict, *args, **options)
+    state: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)  # keeps its metadata
+    holders = {path for path, _ in model.named_modules(remove_duplicate=False)}
+    if any(key.rpartition(".")[0] not in holders for key in state):
+        _read_published_experts(model, state)
+        _rename(model, state)
+    with all_or_nothing(model):
+        for path, module in experts.items():
+            if has_stock_codes(module):
+                _round_for_stock_class(path, module, state)
+        return stock(model, state, *args, **options)
 
 
 def _read_published_experts(model: PreTrainedModel, state: State) -> None:
@@ -54,7 +52,7 @@ def _read_published_experts(model: PreTrainedModel, state: State) -> None:
     if not layers:
         return
     is_modelopt = any(key.endswith(".weight_scale_2") for key in state)
-    export, names = plan(as_new(model), layers, divides=not is_modelopt)
+    export, names = plan_export(as_new(model), layers, divides=not is_modelopt)
     for path, like in layers.items():
         if not export.has_stacks and state.keys() >= (keys := {*export.keys(names[path], like)}):
             held = ExpertsModule(export.read(names[path], like, state))
