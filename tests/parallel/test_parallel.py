@@ -196,6 +196,12 @@ def check_batch_invariance():
     among_others = parallel.moe(x, logits, ROUTER, mine, **options)[one]
     assert torch.equal(parallel.moe(x[one], logits[one], ROUTER, mine, **options), among_others)
 
+    # In fp32, where the last bit of a route's weight shows.
+    mine, x = own_share(testing.random_experts(EXPERTS, HIDDEN, 32, dtype=torch.float32)), x.float()
+    logits = testing.random_rows(*logits.shape, dtype=torch.float32)
+    alone = [parallel.moe(x[[token]], logits[[token]], ROUTER, mine, **options) for token in range(len(x))]
+    assert torch.equal(torch.cat(alone), parallel.moe(x, logits, ROUTER, mine, **options))
+
 
 def test_all_to_all_is_batch_invariant(ranks):
     ranks.run(check_batch_invariance)

@@ -16,7 +16,9 @@ def routed_sum(call: LayerCall, runs: list[tuple[int, int]], group: dist.Process
     routing = call.routing
     if isinstance(routing, Gating):
         choice = {name: getattr(routing, name) for name in ("choice_bias", "expert_ids", "expert_scale")}
-        routing = route(routing.logits, routing.router, backend=call.backend, **choice)
+        routing = route(
+            routing.logits, routing.router, batch_invariant=call.batch_invariant, backend=call.backend, **choice
+        )
     ids = routing.expert_ids.long().clamp(-1, call.experts.total_experts).int()
     traffic = _plan_traffic(ids, runs, group)
 
