@@ -37,3 +37,7 @@ def test_its_type_checker_and_activation_checkpointing(ranks):
 
 def test_what_the_kernels_cannot_do_is_refused(ranks):
     ranks.run(check, "refuse")
+
+
+def test_a_hook_that_would_never_run_is_refused(ranks):
+    ranks.run(check, "refuse_hooks")

@@ -172,3 +172,12 @@ def refuse():
     for name, other in ("w2", derive(experts.w2, OtherLinear.Config)), ("activation_fn", SiTUGLU.Config()):
         with pytest.raises(ValueError, match=f"^{name}: expected .*Turnout"):
             build(replace(config, routed_experts=replace(experts, **{name: other})), None, True)
+
+
+def refuse_hooks():
+    context = new_context()
+    module = build(config_of("plain", context.ep_enabled), context, True)
+    for name in ("w13", "w2"):
+        hook = getattr(module.routed_experts, name).register_forward_hook(lambda *_: None)
+        with hook, pytest.raises(NotImplementedError, match=f"^{name}: has a hook"):
+            step(module, context, torch.bfloat16)

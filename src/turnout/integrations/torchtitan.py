@@ -20,6 +20,7 @@ from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
 from ..activations import Activation
 from ..errors import bad_value
 from ..functional import apply_experts, grouped_experts
+from ..nn.members import has_call_hooks
 from ..routing import Routing
 from ..weights import Experts, Weight
 
@@ -78,7 +79,14 @@ class TurnoutRoutedExperts(RoutedExperts):
         return grouped_experts(rows.bfloat16(), self._experts(), ends=ends, out_dtype=rows.dtype)
 
     def _experts(self) -> Experts:
-        return Experts(_weight_of(self.w13), _weight_of(self.w2), activation=self.activation)
+        w13, w2 = self.w13, self.w2
+        for name, linear in ("w13", w13), ("w2", w2):
+            if has_call_hooks(linear):
+                raise NotImplementedError(
+                    f"{name}: has a hook or a pruning mask, but Turnout's override never calls it. Hook the routed "
+                    "experts as a whole."
+                )
+        return Experts(_weight_of(w13), _weight_of(w2), activation=self.activation)
 
 
 def _weight_of(linear: Any) -> Weight:
