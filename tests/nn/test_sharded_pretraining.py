@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -24,7 +25,7 @@ from support.adapters import disturb
 from support.ranks import Ranks
 from turnout import Router, parallel, testing
 from turnout.convert.prepare import pack
-from turnout.nn import BiasBalancer, MoE, add_lora, load_lora, save_lora, shard_experts
+from turnout.nn import BiasBalancer, ExpertsModule, MoE, add_lora, load_lora, save_lora, shard_experts
 from turnout.nn.distributed import gathered
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pretrain.py"
@@ -288,3 +289,43 @@ def test_the_example_under_torchrun(tmp_path):
     assert two[-1, 0] < 3.2 and two[-10:, 2].mean() < 0.7 * two[:, 2].max()
     (tmp_path / "step-53" / ".metadata").unlink()
     torch.testing.assert_close(run(1, 53), two[50:], rtol=1e-4, atol=0)
+
+
+def balance_pipeline_stages():
+    rank = dist.get_rank()
+    stage = torch.nn.ModuleDict({f"layer{rank}": new_model()[0]})
+    layer, groups = stage[f"layer{rank}"], [dist.new_group([each]) for each in range(2)]
+    balancer = BiasBalancer(stage)
+    layer(testing.random_rows(9, 128, dtype=torch.float32, seed=rank)).sum().backward()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="group: expected ranks that hold the same layers"):
+            balancer.step()
+    assert not layer.gate.e_score_correction_bias.any()
+
+    balancer = BiasBalancer(stage, group=groups[rank])
+    y, stats = layer(testing.random_rows(9, 128, dtype=torch.float32, seed=rank), return_stats=True)
+    y.sum().backward()
+    assert torch.equal(balancer.step()[f"layer{rank}"], stats.counts)
+
+
+def test_the_counts_of_different_layers_are_not_added(ranks):
+    ranks.run(balance_pipeline_stages)
+
+
+def save_shares(folder, split):
+    whole = testing.random_experts(4, 64, 64)
+    module = ExpertsModule(parallel.shard(whole, parallel.Share(dist.get_rank(), 2, split=split)))
+    state = {"model": module.state_dict()}
+    for save in (dcp.save, lambda *args, **options: dcp.async_save(*args, **options).result()):
+        with pytest.raises(dcp.CheckpointException, match=r"model\.gate(_up)?_proj: .* would keep one rank's"):
+            save(state, checkpoint_id=folder / "all")
+
+    own, empty = folder / str(dist.get_rank()), {key: torch.zeros_like(each) for key, each in state["model"].items()}
+    dcp.save(state, checkpoint_id=own, no_dist=True)
+    dcp.load({"model": empty}, checkpoint_id=own, no_dist=True)
+    assert_same(empty, state["model"], 0)
+
+
+@pytest.mark.parametrize("split", ["experts", "intermediate"])
+def test_a_distributed_checkpoint_does_not_take_shares_for_replicas(ranks, tmp_path, split):
+    ranks.run(save_shares, tmp_path, split)

@@ -1,6 +1,7 @@
 """Balancing without a loss, as DeepSeek-V3 does it: the choice bias moves against each expert's load."""
 
 import math
+import zlib
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,7 @@ class BiasBalancer:
             raise bad_value("model", "one that is in memory, as after to_empty", "one on the meta device")
         for layer in self._layers.values():
             layer.tally = torch.zeros_like(_bias_of(layer), dtype=torch.float64, requires_grad=True)
+        self._ranks_agree = False
 
     @torch.no_grad()
     def step(self) -> dict[str, torch.Tensor]:
@@ -48,11 +50,24 @@ class BiasBalancer:
         own = [_take_counts(layer) for layer in self._layers.values()]
         total = torch.cat([counts.to(own[0].device) for counts in own])
         if dist.is_available() and dist.is_initialized():
+            self._check_ranks(total.device)
             dist.all_reduce(total, group=self._group)
         loads = total.split([len(counts) for counts in own])
         for bias, load in zip(map(_bias_of, self._layers.values()), loads, strict=True):
             bias.add_((load.sum() - len(load) * load).sign().to(bias), alpha=self.rate)
         return dict(zip(self._layers, loads, strict=True))
+
+    def _check_ranks(self, device: torch.device) -> None:
+        """Or the counts of different layers would be added. It waits for the device, and so is done only once."""
+        if self._ranks_agree:
+            return
+        own = zlib.crc32(repr([(path, len(_bias_of(layer))) for path, layer in self._layers.items()]).encode())
+        extremes = torch.tensor([own, -own], device=device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+        if extremes.tolist() != [own, -own]:
+            expected = "ranks that hold the same layers, such as those of one pipeline stage"
+            raise bad_value("group", expected, f"some with other layers than {', '.join(map(repr, self._layers))}")
+        self._ranks_agree = True
 
 
 def _chooses_by_bias(module: torch.nn.Module) -> bool:

@@ -1,9 +1,10 @@
 """The experts' state dict: it has checkpoint layout, and loading one writes in place, or not at all."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from .attachments import changed_names
 from .distributed import gathered, is_sharded, on_shards, sharded_like
 from .holder import ExpertsHolder
 from .names import FROZEN, SUFFIXES, TENSOR_NAMES, Tensors, holds_codes, named_projections
+from .patching import patch
 from .state_checks import find_copy_problem, find_mismatch, find_problem, find_values_problem, is_dense
 from .write_through import unwrapped
 
 _saves_prepared = ContextVar("saves_prepared", default=True)
+_WHOLE = "all of the experts"
 _RECORD = "_turnout_record"  # on the tensors too, as a state dict loses its metadata when it is rebuilt
 
 
@@ -37,7 +40,7 @@ class SavedExperts(ExpertsHolder):
 
     def _record(self) -> dict[str, str]:
         """What the tensors' names and shapes do not say."""
-        placement, share = self._placement, "all of the experts"
+        placement, share = self._placement, _WHOLE
         if placement is not None and placement.map is not None:
             share = f"a map's choice of {placement.total} experts"
         elif placement is not None and placement.total != self.num_experts:
@@ -54,6 +57,8 @@ class SavedExperts(ExpertsHolder):
             if _saves_prepared.get():
                 destination.update({prefix + name: each for name, each in self._unpacked(projection).items()})
         record = self._record()
+        if record["share"] != _WHOLE and torch.distributed.is_available():
+            _guard_distributed_checkpoints()
         getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(record)
         for key in (prefix + name for name in (*self._names, *self._unpacked_forms)):
             if key in destination and not is_sharded(destination[key]):
@@ -168,6 +173,25 @@ def without_prepared_weights() -> Iterator[None]:
         yield
     finally:
         _saves_prepared.reset(token)
+
+
+@cache
+def _guard_distributed_checkpoints() -> None:
+    from torch.distributed.checkpoint import DefaultSavePlanner
+
+    patch(DefaultSavePlanner, "create_global_plan", _refuse_shares)
+
+
+def _refuse_shares(stock: Any, planner: Any, all_plans: list[Any]) -> Any:
+    """`torch.distributed.checkpoint` takes plain tensors of one name for replicas, and saves any one of them."""
+    holders = Counter(item.index.fqn for plan in all_plans for item in plan.items)
+    for key, tensor in planner.state_dict.items():
+        if holders[key] > 1 and (share := getattr(tensor, _RECORD, {}).get("share", _WHOLE)) != _WHOLE:
+            raise ValueError(
+                f"{key}: holds {share}, and a distributed checkpoint would keep one rank's share for all. Save each "
+                "rank's state dict by itself, or shard whole layers with turnout.nn.shard_experts."
+            )
+    return stock(planner, all_plans)
 
 
 def _as_parameter(tensor: torch.Tensor, held: torch.nn.Parameter) -> torch.nn.Parameter:
