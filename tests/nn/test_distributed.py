@@ -256,6 +256,12 @@ def add_too_late(folder):
             peft.get_peft_model(model, lora_config())
     with pytest.raises(NotImplementedError, match="is distributed already"):
         add_lora(torch.nn.parallel.DistributedDataParallel(load(folder)), 2)
+    for add in (lambda model: add_lora(model, 2), lambda model: peft.get_peft_model(model, lora_config())):
+        wrapper = torch.nn.parallel.DistributedDataParallel(load(folder))
+        add(wrapper.module)
+        with pytest.raises(RuntimeError, match="was added after DistributedDataParallel wrapped"):
+            wrapper(TOKENS)
+        torch.nn.parallel.DistributedDataParallel(wrapper.module)(TOKENS).logits.sum().backward()
 
 
 def test_factors_that_nothing_would_synchronise_are_refused(ranks, tmp_path):

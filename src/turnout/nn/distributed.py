@@ -3,9 +3,11 @@
 `DTensor` and FSDP are slow to import, and nothing is sharded unless someone has imported them.
 """
 
+import gc
 import socket
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,27 @@ def is_distributed(model: torch.nn.Module, module: torch.nn.Module) -> bool:
         kinds |= fsdp.FSDPModule | fsdp.FullyShardedDataParallel
     in_charge = (each for each in model.modules() if isinstance(each, kinds))
     return any(map(is_sharded, module.parameters())) or any(module in each.modules() for each in in_charge)
+
+
+def guard_ddp_around(model: torch.nn.Module) -> None:
+    """For a model that is about to gain parameters. A DDP that wraps it now will refuse to train those.
+
+    A module does not know what wraps it, and the user may yet wrap it anew, so this cannot raise by itself.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.nn.parallel.DistributedDataParallel) and model in each.modules():
+            each.register_forward_pre_hook(partial(_refuse_new_parameters, set(each.parameters())))
+
+
+def _refuse_new_parameters(known: set[torch.nn.Parameter], wrapper: torch.nn.Module, _: Any) -> None:
+    for name, parameter in wrapper.named_parameters() if torch.is_grad_enabled() else ():
+        if parameter.requires_grad and parameter not in known:
+            raise RuntimeError(
+                f"{name}: was added after DistributedDataParallel wrapped the model, and would differ between the "
+                "ranks. Add or load LoRA first, or wrap the model again."
+            )
 
 
 def reshard(model: torch.nn.Module) -> None:

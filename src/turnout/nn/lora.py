@@ -9,7 +9,7 @@ import torch
 
 from ..errors import bad_value, check_int, check_type
 from ..weights import Lora
-from .distributed import draw_uniform, gathered, is_distributed, reshard
+from .distributed import draw_uniform, gathered, guard_ddp_around, is_distributed, reshard
 from .experts import ExpertsModule, loras_of
 from .libraries import LIBRARIES, Loras, Site
 from .names import named_projections
@@ -135,6 +135,7 @@ def attach(model: torch.nn.Module, sites: dict[str, Site], loras: dict[str, Lora
         for library in LIBRARIES:
             library.check(module)
     reshard(model)
+    guard_ddp_around(unwrap(model))
     if any(library.take(unwrap(model), loras, freeze) for library in LIBRARIES):
         return
     if freeze:

@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import hotswap
 
 from ...errors import bad_value
-from ...nn.distributed import is_sharded, reshard
+from ...nn.distributed import guard_ddp_around, is_sharded, reshard
 from ...nn.experts import loras_of
 from ...nn.libraries import Site
 from ...nn.lora import check_unsharded, find_sites, site_of
@@ -60,6 +60,7 @@ def _inject_adapter(stock: Any, tuner: Any, model: Any, adapter_name: str, *args
     if not sites:
         return stock(tuner, model, adapter_name, *args, **options)
     reshard(model)
+    guard_ddp_around(model)
     own = {path: loras for path, site in sites.items() if (loras := loras_of(site.module))}
     if own:
         check_adoptable(tuner.peft_config[adapter_name])
