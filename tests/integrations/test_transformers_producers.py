@@ -308,7 +308,7 @@ def test_lora_is_trained_resumed_saved_and_read_by_peft(tmp_path, qwen, int4):
     theirs = peft.PeftModel.from_pretrained(dense, tmp_path / "adapter")
     testing.assert_rows_close(logits, theirs(input_ids=TOKENS).logits.flatten(0, 1), limit=1e-4)
 
-    assert torch.equal(load(tmp_path / "checkpoint-2")(TOKENS).logits, load(int4[0])(TOKENS).logits)
+    assert torch.equal(load(tmp_path / "checkpoint-6")(TOKENS).logits.flatten(0, 1), logits)
 
 
 def test_pefts_lora_on_the_expanded_attention(tmp_path, int4):

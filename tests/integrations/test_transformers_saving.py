@@ -151,6 +151,23 @@ def test_lora_does_not_change_how_the_base_is_saved(tmp_path, monkeypatch, name)
     assert (tmp_path / "after/config.json").read_text() == (tmp_path / "before/config.json").read_text()
 
 
+@pytest.mark.parametrize(("model_type", "name"), [("mixtral", "dense"), ("qwen3_moe", "int4"), ("gpt_oss", "mxfp4")])
+def test_from_pretrained_restores_the_factors_of_add_lora(tmp_path, model_type, name):
+    model = quantized(model_type, name) if name in FORMATS else build(model_type)
+    model.set_experts_implementation("turnout")
+    plain, base = copy.deepcopy(model), model(TOKENS).logits
+    turnout.nn.add_lora(model, 2, alpha=5)
+    trained = {key: torch.randn_like(each) if ".adapter." in key else each for key, each in model.state_dict().items()}
+    model.save_pretrained(tmp_path, state_dict=dict(trained))
+    model.load_state_dict(trained)
+    again, info = type(model).from_pretrained(tmp_path, experts_implementation="turnout", output_loading_info=True)
+    assert torch.equal(again(TOKENS).logits, model(TOKENS).logits) and not info["unexpected_keys"]
+    assert not torch.allclose(again(TOKENS).logits, base)
+
+    plain.save_pretrained(tmp_path)  # which leaves the adapter's folder behind
+    assert torch.equal(load(model, tmp_path)(TOKENS).logits, base)
+
+
 STOCK = """
 import pathlib, sys, safetensors.torch, transformers
 for folder in pathlib.Path(sys.argv[1]).iterdir():

@@ -45,22 +45,33 @@ def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwri
 
     Under FSDP2 every rank must call it. The files are complete when it returns.
     """
-    sites, tensors, targets = require_sites(model), {}, {}
-    for path, loras in held_loras(model, sites).items():
+    sites, folder = require_sites(model), Path(folder).expanduser()
+    if not (loras := held_loras(model, sites)):
+        raise bad_value("model", "one with LoRA on its experts", "one without")
+    _warn_of_other_factors(model, sites)
+
+    def write() -> None:
+        if not overwrite and ((folder / CONFIG).exists() or (folder / WEIGHTS).exists()):
+            raise FileExistsError(f"{folder}: holds an adapter already; pass overwrite=True to replace it")
+        write_adapter(folder, loras, getattr(model, "name_or_path", None))
+
+    write_once(folder, write, model.parameters())
+
+
+def write_adapter(folder: Path, by_site: dict[str, Loras], base_model: str | None) -> None:
+    tensors, targets = {}, {}
+    for path, loras in by_site.items():
         for name, key in _keys(path, loras).items():
             for letter, matrix in zip("AB", to_matrices(loras[name]), strict=True):
                 tensors[f"{key}.lora_{letter}.weight"] = matrix.cpu().contiguous()
             rank = loras[name].a.shape[1]
             targets[target_of(path, name)] = rank, rank * loras[name].scale
-    if not targets:
-        raise bad_value("model", "one with LoRA on its experts", "one without")
-    _warn_of_other_factors(model, sites)
     usual = Counter(targets.values()).most_common(1)[0][0]
     unusual = {re.escape(target): sizes for target, sizes in targets.items() if sizes != usual}
     config = {
         "peft_type": "LORA",
         "peft_version": PEFT_VERSION,
-        "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
+        "base_model_name_or_path": base_model or None,
         "r": usual[0],
         "lora_alpha": usual[1],
         "rank_pattern": {pattern: rank for pattern, (rank, _) in unusual.items()},
@@ -68,19 +79,12 @@ def save_lora(model: torch.nn.Module, folder: str | os.PathLike[str], *, overwri
         "target_modules": [],
         "target_parameters": list(targets),
     }
-    folder = Path(folder).expanduser()
     writers = {
         WEIGHTS: lambda path: save_file(tensors, path, metadata={"format": "pt"}),
         CONFIG: lambda path: write_json(path, config),
     }
-
-    def write() -> None:
-        if not overwrite and ((folder / CONFIG).exists() or (folder / WEIGHTS).exists()):
-            raise FileExistsError(f"{folder}: holds an adapter already; pass overwrite=True to replace it")
-        folder.mkdir(parents=True, exist_ok=True)
-        replace_files(folder, writers)
-
-    write_once(folder, write, model.parameters())
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_files(folder, writers)
 
 
 def _warn_of_other_factors(model: torch.nn.Module, sites: dict[str, Site]) -> None:

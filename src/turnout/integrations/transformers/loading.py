@@ -6,10 +6,10 @@ and their config classes need the producers' packages. So three steps of loading
 
 import re
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -22,12 +22,14 @@ from ...checkpoints.files import MODELOPT_CONFIG
 from ...checkpoints.quantization import read_quantization, with_method
 from ...checkpoints.reading import naming, read_json
 from ...nn.patching import patch
+from ...nn.peft_format import load_lora
 from ..huggingface import implementation_of
 from .experts import is_hooked, is_split
 from .mxfp4 import Mxfp4Quantizer
 from .producers import ProducerQuantizer, TranslatedConfig
 from .quantizer import ExpertsQuantizer
 from .replacement import empty_model, replacements
+from .saved_lora import FACTOR_KEY, find_factors
 
 _OWN_LAYOUT = "turnout_quantized_experts"  # a field by which earlier releases marked what they saved
 _PRODUCERS = ("auto-round", "awq", "compressed-tensors", "gptq", "modelopt")
@@ -35,12 +37,18 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "t
 _QUANTIZED_KEY = re.compile(r"\.experts\..*(scale|qweight)")
 
 
-class _LoadingCall(NamedTuple):
+@dataclass
+class _LoadingCall:
     """A call of `from_pretrained`."""
 
     model_class: type[PreTrainedModel]
     source: Any
     options: dict[str, Any]
+    lora_folder: Path | None = None  # once the weights have shown that there is one
+
+    def hub_options(self, config: PreTrainedConfig) -> dict[str, Any]:
+        given = {name: self.options[name] for name in _HUB_OPTIONS if name in self.options}
+        return given | {"_commit_hash": getattr(config, "_commit_hash", None)}
 
 
 _request: ContextVar[_LoadingCall] = ContextVar("request")
@@ -54,11 +62,14 @@ def patch_loading() -> None:
 
 
 def _note_request(stock: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-    token = _request.set(_LoadingCall(cls, pretrained_model_name_or_path, options))
+    token = _request.set(request := _LoadingCall(cls, pretrained_model_name_or_path, options))
     try:
-        return stock(cls, pretrained_model_name_or_path, *args, **options)
+        result = stock(cls, pretrained_model_name_or_path, *args, **options)
     finally:
         _request.reset(token)
+    if request.lora_folder is not None:
+        load_lora(result[0] if options.get("output_loading_info") else result, request.lora_folder, freeze=False)
+    return result
 
 
 def _choose_quantizer(
@@ -84,6 +95,11 @@ def _load_weights(
     result = stock(model, state_dict, checkpoint_files, load_config, *args, **options)
     if load_config.hf_quantizer is None and _asks_for_turnout(model.config):
         _check_experts_loaded(result[0], is_translated=translated is not None, is_quantized=quantizer is not None)
+    if _asks_for_turnout(model.config) and (request := _request.get(None)) and request.source is not None:
+        unread = result[0].unexpected_keys
+        if factors := set(filter(FACTOR_KEY.search, unread)):
+            request.lora_folder = find_factors(request.source, request.hub_options(model.config))
+            unread -= factors if request.lora_folder else set()
     return result
 
 
@@ -164,11 +180,8 @@ def _find_modelopt_config(request: _LoadingCall, config: PreTrainedConfig) -> Pa
     """Older exports say nothing in config.json."""
     if request.source is None or Path(request.source).is_file():
         return None
-    options = {name: request.options[name] for name in _HUB_OPTIONS if name in request.options}
     try:
-        file = cached_file(
-            request.source, MODELOPT_CONFIG, _commit_hash=getattr(config, "_commit_hash", None), **options
-        )
+        file = cached_file(request.source, MODELOPT_CONFIG, **request.hub_options(config))
     except OSError:  # should it exist after all, `_check_experts_loaded` raises
         return None
     return Path(file) if file else None

@@ -24,10 +24,11 @@ from ...nn.distributed import gathered, is_sharded
 from ...nn.names import named_projections
 from ...nn.patching import patch
 from ...weights import Experts
-from .experts import is_hooked
+from .experts import is_hooked, is_runnable
 from .producers import TranslatedConfig
 from .quantizer import ExpertsQuantizer
 from .replacement import replacements
+from .saved_lora import save_factors
 
 State = dict[str, torch.Tensor]
 _FIRST_LINEAR = re.compile(r"(.*)\.0\.(\w+)\.weight")
@@ -40,12 +41,15 @@ def patch_saving() -> None:
 
 
 def _save(stock: Any, model: PreTrainedModel, *args: Any, **options: Any) -> Any:
-    if not replacements(model) or getattr(model, "_hf_peft_config_loaded", False):
+    if not any(map(is_runnable, model.modules())) or getattr(model, "_hf_peft_config_loaded", False):
         return stock(model, *args, **options)
     call = inspect.signature(stock).bind(model, *args, **options)
     call.apply_defaults()
-    stand_in, state = _published(model, call.arguments["state_dict"], call.arguments["save_original_format"])
-    call.arguments.update(self=stand_in, state_dict=state, save_original_format=False)
+    given = dict(call.arguments)
+    if replacements(model):
+        stand_in, state = _published(model, given["state_dict"], given["save_original_format"])
+        call.arguments.update(self=stand_in, state_dict=state, save_original_format=False)
+    save_factors(model, given["save_directory"], given["state_dict"], given["is_main_process"])
     return stock(*call.args, **call.kwargs)
 
 
