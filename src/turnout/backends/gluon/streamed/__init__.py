@@ -28,7 +28,8 @@ from ..operands import Codec, FlatMatrix, flat_matrix
 from .active_experts import MOST_ROUTES, find_active
 from .kernels import streamed_down, streamed_up
 
-_ROOMY = 80  # registers in which two loops over small groups do not spill. Two programs of 16 warps would not fit
+# Registers for the second kernel where 64 spill: on SM80 and SM120, and in two loops over small groups.
+_ROOMY = 80  # two programs of 16 warps would not fit
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,9 @@ def _registers(layer: Layer) -> tuple[int, int]:
     if layer.experts.down.format not in PACKED:
         return 128, 128
     codec = _codec(layer)
-    return 96 if codec.lines > 4 or codec.split_scales else 80, _ROOMY if codec.lines > 4 and layer.runs_shared else 64
+    assert layer.gpu is not None
+    spills = layer.gpu.capability not in (86, 89, 90) or (codec.lines > 4 and layer.runs_shared)
+    return 96 if codec.lines > 4 or codec.split_scales else 80, _ROOMY if spills else 64
 
 
 def _arguments(layer: Layer, x: torch.Tensor, top_k: int) -> _Arguments:
