@@ -45,6 +45,10 @@ class ModelLibrary:
         """Adds the factors, which come by their sites' paths, if this library manages the model's adapters."""
         return False
 
+    def splits_layers(self, model: torch.nn.Module) -> bool:
+        """Whether this library has several ranks compute each layer together, even if all hold the whole experts."""
+        return False
+
     def can_shard(self, model: torch.nn.Module) -> bool:
         """Whether this library sharded the model, and `shard` can add to that."""
         return False

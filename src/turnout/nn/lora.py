@@ -117,7 +117,9 @@ def held_loras(model: torch.nn.Module, sites: dict[str, Site]) -> dict[str, Lora
 
 
 def check_unsharded(model: torch.nn.Module, path: str, site: Site) -> None:
-    if is_distributed(model, site.module) and not any(library.can_shard(unwrap(model)) for library in LIBRARIES):
+    inner = unwrap(model)
+    distributed = is_distributed(model, site.module) or any(library.splits_layers(inner) for library in LIBRARIES)
+    if distributed and not any(library.can_shard(inner) for library in LIBRARIES):
         raise NotImplementedError(
             f"model: {path!r} is distributed already, so new LoRA factors would differ between the ranks. "
             "Add or load LoRA before fully_shard or DistributedDataParallel. Tensor parallelism takes none."

@@ -46,10 +46,10 @@ def has_stock_codes(module: torch.nn.Module) -> bool:
     return is_hooked(module) and is_quantized(module)
 
 
-def is_split(config: Any) -> bool:
+def is_split(config: Any, ways: tuple[str, ...] = ("tp", "ep", "pp")) -> bool:
     """Whether the ranks compute different parts of the model. Under FSDP each computes the whole."""
     distributed = getattr(config, "distributed_config", None)
-    return distributed is not None and max(distributed.tp_size or 1, distributed.pp_size or 1) > 1
+    return any((getattr(distributed, f"{way}_size", None) or 1) > 1 for way in ways)
 
 
 def projection_shapes(module: Any) -> dict[str, tuple[int, int, int]]:

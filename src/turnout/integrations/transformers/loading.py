@@ -133,7 +133,7 @@ def _our_quantizer(request: _LoadingCall, config: PreTrainedConfig, passed: Any)
     if quantizer is None:
         return None
     unbuilt = [name for name in ("use_kernels", "kernel_config") if request.options.get(name)]
-    unbuilt += ["tensor or pipeline parallelism"] * is_split(config)
+    unbuilt += ["tensor, expert or pipeline parallelism"] * is_split(config)
     unbuilt += ["DeepSpeed ZeRO-3"] * (isinstance(quantizer, ProducerQuantizer) and is_deepspeed_zero3_enabled())
     if unbuilt:
         raise NotImplementedError(f"Turnout does not load quantised experts with {' or '.join(unbuilt)}")

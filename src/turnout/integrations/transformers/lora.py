@@ -22,6 +22,9 @@ class HookedExperts(ModelLibrary):
     def pins(self, module: Any, name: str) -> bool:
         return has_stock_codes(module) and runs_on_turnout(module)
 
+    def splits_layers(self, model: Any) -> bool:
+        return is_split(getattr(model, "config", None), ("tp", "ep"))
+
     def can_shard(self, model: Any) -> bool:
         """A `distributed_config` shards a model while it is loaded, so factors can only come afterwards."""
         config = getattr(model, "config", None)
