@@ -3,9 +3,9 @@
 import hashlib
 import json
 
-import httpx
 import huggingface_hub
 import pytest
+from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory
 
 import turnout

@@ -38,7 +38,7 @@ def _count_earlier_equals(bins: tl.tensor) -> tl.tensor:
     place = tl.arange(0, FEW)
     keys = (bins * 2 * FEW + place).to(tl.float32)  # an earlier equal's key is less by 1 to FEW - 1
     others = tl.gather(keys, place, 0)  # through shared memory, or each thread would load and bin them all again
-    return count_positive(FEW // 2 - tl.abs((keys - FEW // 2)[None, :] - others[:, None]))
+    return count_positive(FEW.value // 2 - tl.abs((keys - FEW // 2)[None, :] - others[:, None]))
 
 
 @triton.jit(do_not_specialize=["routes", "size"])
