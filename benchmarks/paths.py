@@ -23,7 +23,7 @@ import turnout
 from turnout import Experts, Router, testing
 from turnout.backends.common import replay
 from turnout.backends.common.padding import power_of_two
-from turnout.backends.gluon import streamed
+from turnout.backends.gluon import paths, streamed
 from turnout.backends.gluon.streamed import mainloop
 from turnout.cli.presets import Preset
 from turnout.convert.prepare import pack
@@ -54,7 +54,7 @@ def token_counts(preset: Preset) -> list[int]:
 def forced(path: str) -> Iterator[None]:
     """With launch scripts of its own, as a script remembers its path."""
     scripts = replay._Library()
-    with patch.object(streamed, "suits", lambda _: path == "streamed"), patch.object(replay, "_LIBRARY", scripts):
+    with patch.object(paths, "is_streamed", lambda *_: path == "streamed"), patch.object(replay, "_LIBRARY", scripts):
         yield
 
 

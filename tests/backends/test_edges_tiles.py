@@ -14,6 +14,7 @@ from support.hardware import GLUON_BACKENDS
 from turnout import Routing, reference, testing
 from turnout.backends import Layer, Term
 from turnout.backends import triton as triton_backend
+from turnout.backends.common import replay
 from turnout.backends.common.launch import record
 from turnout.backends.gluon.operands import Codec
 from turnout.backends.triton import layer as triton_layer
@@ -161,12 +162,13 @@ GLUON_CASES = [
     *(replace(plain(format, "hopper"), name=f"{format}-high", options=HIGH, gain=0.02) for format in FORMATS[:3]),
 ]
 EACH_WIDTH = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 2700]
-GLUON_COUNTS = [EACH_WIDTH, EACH_WIDTH + [0] * 224]  # empty experts bring the average down to the narrow tiles
+# Empty experts bring the average down. With many rows, two blocks may share tiles of up to 320.
+GLUON_COUNTS = [[*EACH_WIDTH, 192, 193, 256, 257, 320, 321], EACH_WIDTH + [0] * 16, EACH_WIDTH + [0] * 224]
 STREAMED_SIZES = [(256, 128), (4352, 4352)]
 
 
 @pytest.mark.parametrize("backend", GLUON_BACKENDS)
-@pytest.mark.parametrize("counts", GLUON_COUNTS, ids=["wide", "narrow"])
+@pytest.mark.parametrize("counts", GLUON_COUNTS, ids=["many", "some", "few"])
 @pytest.mark.parametrize("case", GLUON_CASES, ids=str)
 def test_gluon_tiled(case, counts, backend, device):
     problem, routing = problem_with(case, counts, device, backend)
@@ -176,13 +178,31 @@ def test_gluon_tiled(case, counts, backend, device):
 @pytest.mark.parametrize("backend", GLUON_BACKENDS)
 @pytest.mark.parametrize("sizes", STREAMED_SIZES, ids=str)
 @pytest.mark.parametrize("format", FORMATS)
-def test_gluon_streamed(format, sizes, backend, device):
+def test_gluon_streamed(format, sizes, backend, device, monkeypatch):
     """A program has fewer warps once there are more than two programs for each multiprocessor."""
+    monkeypatch.setattr("turnout.backends.gluon.paths._streams_faster", lambda *_: True)
+    monkeypatch.setattr(replay, "_LIBRARY", replay._Library())
     problem = Problem(replace(plain(format, backend), sizes=(6, *sizes), gain=0.02), device, backend)
-    for tokens in (1, 2, 3, 4)[: 2 if has_packed_form(format) else 4]:
+    for tokens in (1, 2, 3, 4, 7, 8):
         problem.draw(tokens)
         assert "streamed_down" in turnout.explain(*problem.args, backend=backend).kernels
         problem.check(problem.run())
+
+
+@pytest.mark.parametrize(
+    ("format", "sizes", "top_k", "most"),
+    [("mxfp4", (16, 6656, 256), 8, 8), ("dense", (32, 1024, 256), 4, 8), ("mxfp4", (384, 5120, 2304), 6, 1)],
+)
+def test_thin_layers_are_streamed_for_more_tokens_than_wide_ones(format, sizes, top_k, most):
+    hopper = pytest.importorskip("turnout.backends.gluon.hopper", exc_type=ImportError)
+    problem, streamed = Problem(replace(plain(format, "hopper"), sizes=sizes, router=turnout.Router(top_k)), META), []
+    for tokens in range(1, 11):
+        problem.draw(tokens)
+        routing = Routing(*(torch.empty(tokens, top_k, dtype=dtype, device=META) for dtype in (torch.int32, FP32)))
+        with record() as launches:
+            hopper.forward(layer_of(problem, routing, H100))
+        streamed += [tokens] * (launches[-1].name == "streamed_down")
+    assert streamed == list(range(1, most + 1))
 
 
 def test_those_are_all_the_ampere_tilings():
@@ -227,6 +247,8 @@ def test_those_are_all_the_hopper_tilings():
         (strips, strips.tiling(narrow, torch.bfloat16, 1, False, Codec(2, lines=5))) for narrow in (False, True)
     }
     offered.add((strips, strips.tiling(False, torch.float8_e4m3fn, 1, False, Codec(2))))
+    dense = hopper.formats.dense
+    offered |= {(dense, dense.paired(dense.tiling(False, torch.bfloat16, 1, each, None))) for each in (False, True)}
     assert chosen == offered
     assert {width for _, tiling in offered for width in tiling.block_ms} <= set(EACH_WIDTH)
 

@@ -1,4 +1,4 @@
-"""The PTX that the tiled kernel's pieces become."""
+"""The PTX that the tiled kernel's notes become."""
 
 import pytest
 
@@ -26,3 +26,30 @@ def test_each_step_of_the_pieces_becomes_one_instruction():
 def test_pieces_stay_apart_if_sums_are_touched_between_them():
     ptx = pieces("mov.b32 %r9, %r2;")
     assert rewrites.join_pieces(ptx) == ptx
+
+
+NOTE = "// in both blocks\n"
+LOAD = "@%p1 cp.async.bulk.tensor.3d.shared::{}.global.mbarrier::complete_tx::bytes{} [%r1], [%rd1, {{%r2}}], [%r3]{};"
+
+
+@pytest.mark.parametrize("space", ["cta", "cluster"])
+def test_a_noted_load_goes_to_both_blocks_of_a_cluster(space):
+    plain = LOAD.format(space, "", "")
+    paired = rewrites.pair_blocks(f".reqntid 384\n{NOTE}{plain}\n{plain}")
+    assert paired.split("\n") == [
+        *(".reqnctapercluster 2", ".reqntid 384", ""),
+        *(LOAD.format("cluster", ".multicast::cluster", ", 3"), plain),
+    ]
+
+
+def test_a_noted_arrival_is_repeated_in_the_other_block():
+    arrival = "@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1+8];"
+    paired = rewrites.pair_blocks(NOTE + arrival)
+    assert arrival in paired and "mov.u32 there, %r1;" in paired
+    assert "@%p1 mbarrier.arrive.shared::cluster.b64 _, [there+8];" in paired
+
+
+@pytest.mark.parametrize("between", ["@%p2 bra $L1;\n", NOTE])
+def test_a_note_that_is_parted_from_its_instruction_raises(between):
+    with pytest.raises(RuntimeError, match="pair of blocks"):
+        rewrites.pair_blocks(f"{NOTE}{between}st.shared.b32 [%r1], %r2;")

@@ -73,8 +73,9 @@ def combine_routes(
                     tl.load(weights + token * token_stride + tl.cast(slot, tl.int64) * slot_stride, exists, 0.0),
                 )
         await_previous(PDL)
-        for i in tl.static_range(IN_FLIGHT):
-            loaded += (tl.load(parts + found[i].to(tl.int64) * HIDDEN + column, inside & (found[i] >= 0), 0.0),)
+        for i in tl.static_range(IN_FLIGHT):  # rows that have been read must not push the others out of L2
+            at = parts + found[i].to(tl.int64) * HIDDEN + column
+            loaded += (tl.load(at, inside & (found[i] >= 0), 0.0, eviction_policy="evict_first"),)
         for i in tl.static_range(IN_FLIGHT):
             if weights is not None:
                 total += loaded[i].to(tl.float32) * tl.where(found[i] >= 0, factors[i].to(tl.float32), 0.0)

@@ -36,13 +36,14 @@ def write(function: Callable[..., Any], outline: CallOutline, device: torch.devi
         returned = function(*args)
     writer = _Writer(tensors, gpu)
     result = writer.result(returned)
-    calls = [writer.launch(each) for each in launches]
+    slowest_first = sorted(enumerate(launches), key=lambda each: -each[1].effort)  # the background compiles the rest
+    calls = {number: writer.launch(each) for number, each in slowest_first}
     lines = [
         "[" + ", ".join(f"n{number}" for number in range(len(outline.sizes))) + "] = sizes",
         *writer.lines,
         *writer.allocate_scratch(),
         "stream = current_stream(device.index)",
-        *calls,
+        *(calls[number] for number in range(len(calls))),
         f"return {result}",
     ]
     scope: dict[str, Any] = _NAMES | {

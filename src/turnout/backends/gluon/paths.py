@@ -1,20 +1,60 @@
-"""A layer is streamed if it has few tokens, and otherwise goes to a backend's tiled kernel."""
+"""A layer is streamed if it has few tokens and that should be faster. Otherwise it goes to a backend's tiled kernel.
 
+The estimates are in microseconds, without what both paths pay. They are fitted to random layers on an H100, where the
+two are close, and `benchmarks/paths.py` checks them.
+"""
+
+from math import ceil
+
+from ...formats.strips import STRIP
 from .. import Layer
+from ..common.numerics import wide_dtype
 from . import streamed, tiled
+from .formats import codec_of
 from .tiled import TiledKernel
+
+_BYTES_PER_MICROSECOND = 24e3  # of a multiprocessor, while all read memory
+_DEPTH, _TILE_ROWS = 128, 256
+_ITEM_MICROSECONDS = {16: 0.16, 8: 0.2, 4: 0.11}  # by the weights' bits: a multiprocessor's, for a gate and an up item
 
 
 def forward(kernel: TiledKernel, layer: Layer) -> None:
-    if streamed.suits(layer):
+    if is_streamed(kernel, layer):
         streamed.forward(layer)
     else:
         tiled.forward(kernel, layer)
 
 
 def takes_shared(kernel: TiledKernel, layer: Layer) -> str | None:
-    return streamed.takes_shared(layer) if streamed.suits(layer) else tiled.takes_shared(kernel, layer)
+    return streamed.takes_shared(layer) if is_streamed(kernel, layer) else tiled.takes_shared(kernel, layer)
 
 
 def scratch_bytes(kernel: TiledKernel, layer: Layer) -> int:
-    return streamed.scratch_bytes(layer) if streamed.suits(layer) else tiled.scratch_bytes(kernel, layer)
+    return streamed.scratch_bytes(layer) if is_streamed(kernel, layer) else tiled.scratch_bytes(kernel, layer)
+
+
+def is_streamed(kernel: TiledKernel, layer: Layer) -> bool:
+    """If so, then with fewer tokens too, so that scratch never grows as a batch is cut."""
+    if not streamed.takes(layer):
+        return False
+    return all(_streams_faster(kernel, layer, tokens) for tokens in range(2, int(layer.x.shape[0]) + 1))
+
+
+def _streams_faster(kernel: TiledKernel, layer: Layer, tokens: int) -> bool:
+    """Streaming is bound by memory or by instructions. Tiles are bound by memory, or by their steps if they are few."""
+    assert layer.gpu is not None
+    down, multiprocessors = layer.experts.down, layer.gpu.multiprocessors
+    (_, hidden, intermediate), codec = down.shape, codec_of(down, wide_dtype(layer))
+    experts = streamed.expected_experts(layer, tokens)
+    bits = 4 if codec.lines else 8 * down.data.itemsize
+    matrix = experts * hidden * intermediate * (bits + codec.lines / 8) / 8 / multiprocessors / _BYTES_PER_MICROSECOND
+
+    item = _ITEM_MICROSECONDS[bits] + 0.02 * (codec.lines > 2)
+    up_items = experts * intermediate / STRIP / multiprocessors * hidden / _DEPTH
+    down_items = ceil(hidden / STRIP / multiprocessors) * experts * ceil(intermediate / _DEPTH)
+    streaming = max(2 * matrix, item * up_items) + max(matrix, 0.42 * item * down_items)
+
+    per_input = kernel.STEP_MICROSECONDS[bits] / _DEPTH
+    waves = ceil(experts * ceil(2 * intermediate / _TILE_ROWS) / multiprocessors)
+    tail = 0.37 * per_input * (hidden + intermediate)
+    return streaming <= max(3 * matrix + tail, per_input * (waves * hidden + intermediate))

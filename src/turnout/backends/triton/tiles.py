@@ -79,7 +79,7 @@ WIDEST = {
     ("16-bit", 90): (Tile(128, 256, 64, 8, 4),),
     ("16-bit", 100): (Tile(128, 256, 64, 8, 4),),
     ("4-bit", 90): (Tile(64, 64, 64, 2, 3, maxnreg=255), _DECODED),
-    ("fp8", 90): (replace(_WIDE_FP8, block_m=64), _WIDE_FP8),
+    ("fp8", 90): (replace(_NARROW_FP8, block_n=256), replace(_WIDE_FP8, block_m=64), _WIDE_FP8),
     ("fp8", 100): (Tile(32, 128, 128, 4, 4), replace(_WIDE, block_k=128)),
     ("irregular fp8", 90): (Tile(64, 128, 128, 8, 4),),
     ("irregular fp8", 100): (Tile(32, 128, 128, 4, 4),),

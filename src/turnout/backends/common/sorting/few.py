@@ -7,7 +7,7 @@ import triton.language as tl
 from ....schedule import Plan
 from ..launch import launch
 from ..padding import width
-from ..pdl import pass_on
+from ..pdl import is_last_program, pass_on
 from ..routing import RoutingArgs, register_budget, route_tokens
 from .bins import Job, Sorted, Source, allocate, bins_of, load_bins, store_rows
 from .primitives import count_positive, fill
@@ -31,6 +31,8 @@ def sort_few_routes(
 ) -> None:
     """A query asks how many routes precede a key. There is one for each route, and then one for each offset."""
     pass_on(PDL)
+    if is_last_program():  # which is there for that alone
+        return
     K: tl.constexpr = SIZES.top_k
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     if ROUTER is not None:
@@ -53,7 +55,7 @@ def sort_few_routes(
 
 def sort_few(job: Job, zero: torch.Tensor | None, tile: int, warps: int, pdl: bool) -> Plan:
     out, zeros = allocate(job, zero)
-    programs = (job.tokens * job.sizes.top_k + job.sizes.local) // _QUERIES + 1
+    programs = (job.tokens * job.sizes.top_k + job.sizes.local) // _QUERIES + 2
     args = (*job, out, zeros, tile, _QUERIES, pdl)
     launch(sort_few_routes, programs, *args, num_warps=warps, maxnreg=register_budget(job.gate, warps), launch_pdl=pdl)
     return Plan(out.offsets, out.routes, out.rows)

@@ -13,7 +13,7 @@ from ..intrinsics import load_acquire, run
 from ..operands import FlatMatrix
 from ..tiled.records import Gemm, Worklist, WorkTile
 from .fragments import product_layout, token_operand, weight_operands
-from .tokens import Feed, copy_half_turn, open_feed
+from .tokens import Feed, copy_turn, open_feed
 from .units import first_unit, next_unit, times
 
 
@@ -65,22 +65,24 @@ def _multiply(
             pass
     zeros = gl.full([TILING.half_n, TILING.chunk], 0, gl.float32, product_layout(gl.num_warps()))
     sums = ()
-    for chunk in gl.static_range(CHUNKS):
-        copy_half_turn(feed, 0, 0, chunk, PRODUCT.inputs)
+    for _ in gl.static_range(CHUNKS):
         sums += (zeros, zeros)
+    copy_turn(feed, 0, CHUNKS, PRODUCT.inputs)
 
     units = (first_unit(zeros), first_unit(zeros)) if RESCALES else ()
-    for first in range(0, (PRODUCT.inputs + ITEM_K - 1) // ITEM_K, ITEMS):
-        items, tokens = weights, ()
+    for turn in range((PRODUCT.inputs + ITEMS * ITEM_K - 1) // (ITEMS * ITEM_K)):
+        async_copy.wait_group(0)
+        copy_turn(feed, turn + 1, CHUNKS, PRODUCT.inputs)
+        items, tokens = weights, (token_operand(feed.buffers[0].index(turn & 1), 0, CODEC),)
         for step in gl.static_range(4 * ITEMS):
             changes = ()
             if RESCALES and step % 4 == 0:
                 units = next_unit(units[0], items[step // 4][0], CODEC), next_unit(units[1], items[step // 4][1], CODEC)
                 changes = units[0].change, units[1].change
             operands = weight_operands(items[step // 4], step % 4, gemm.x.dtype.element_ty, DECODE, CODEC)
-            if step == 2:  # a granule's registers are free. All go at once, as a turn begins by waiting for every load
-                weights = _load_turn(tile, gemm, first + ITEMS, ITEMS, LOAD, PRODUCT, TILING)
-            sums, tokens = _add_step(sums, changes, operands, tokens, feed, first * ITEM_K, step, PRODUCT)
+            if step == TILING.load_at:  # all go at once, as a turn begins by waiting for every load
+                weights = _load_turn(tile, gemm, (turn + 1) * ITEMS, ITEMS, LOAD, PRODUCT, TILING)
+            sums, tokens = _add_step(sums, changes, operands, tokens, feed, turn, step, PRODUCT)
     async_copy.wait_group(0)  # the last copy writes zeros, and the epilogue takes over its memory
     return times(sums, (units[0].size, units[1].size)) if RESCALES else sums
 
@@ -92,27 +94,22 @@ def _add_step(
     weights: gl.tuple,
     tokens: gl.tuple,
     feed: Feed,
-    first: gl.tensor,
+    turn: gl.tensor,
     STEP: gl.constexpr,
     PRODUCT: gl.constexpr,
 ) -> gl.tuple:
     """The product of 32 inputs, a chunk at a time. Each chunk's tokens are loaded beside the product before."""
     CHUNKS: gl.constexpr = len(feed.starts)
-    STEPS: gl.constexpr = len(feed.buffers) // CHUNKS  # in half a turn
+    STEPS: gl.constexpr = 2 * len(feed.buffers) // CHUNKS
     CODEC: gl.constexpr = PRODUCT.codec
-    if STEP % STEPS == 0:
-        async_copy.wait_group(0)
-        tokens = (token_operand(feed.buffers[STEP // 2 * CHUNKS], STEP % 2, CODEC),)
     added = ()
     for chunk in gl.static_range(CHUNKS):
-        if CHUNKS > 1 and chunk * sums[0].shape[1] % 32 == 0 and (chunk > 0 or STEP % STEPS):
+        if CHUNKS > 1 and chunk * sums[0].shape[1] % 32 == 0 and (chunk > 0 or STEP > 0):
             run("pmevent 0;")  # ptxas moves nothing across it. Left alone, it loads so early that it spills
         if chunk + 1 < CHUNKS:
-            tokens += (token_operand(feed.buffers[STEP // 2 * CHUNKS + chunk + 1], STEP % 2, CODEC),)
-        elif (STEP + 1) % STEPS:
-            tokens += (token_operand(feed.buffers[(STEP + 1) // 2 * CHUNKS], (STEP + 1) % 2, CODEC),)
-        if STEP % STEPS == 0:
-            copy_half_turn(feed, first, STEP // STEPS + 1, chunk, PRODUCT.inputs)
+            tokens += (token_operand(feed.buffers[STEP // 2 * CHUNKS + chunk + 1].index(turn & 1), STEP % 2, CODEC),)
+        elif STEP + 1 < STEPS:
+            tokens += (token_operand(feed.buffers[(STEP + 1) // 2 * CHUNKS].index(turn & 1), (STEP + 1) % 2, CODEC),)
         pair = times(sums[2 * chunk : 2 * chunk + 2], changes)
         added += (mma_v2(weights[0], tokens[chunk], pair[0]), mma_v2(weights[1], tokens[chunk], pair[1]))
     return added, tokens[CHUNKS:]

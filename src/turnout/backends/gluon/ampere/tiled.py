@@ -16,6 +16,7 @@ from ..formats import DECODERS, codec_of
 from ..intrinsics import sync_warps
 from ..numerics import in_sixteen_bits
 from ..operands import Codec
+from ..tiled import Crowd
 from ..tiled.queue import count_row_tiles, locate, take_ticket
 from ..tiled.records import CHUNK, Gemm, Worklist, column_tiles, count
 from .epilogue import finish
@@ -23,6 +24,7 @@ from .mainloop import multiply
 from .tilings import tiling
 
 FEW_ROWS, TAKES_SHARED = 16, False
+STEP_MICROSECONDS = {16: 1.2, 8: 1.2, 4: 0.7}
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,8 @@ def _run_queue(
         begin = end
 
 
-def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, narrow: bool, gpu: Gpu) -> None:
-    weight = matrices[0].weight
+def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, crowd: Crowd, gpu: Gpu) -> None:
+    weight, narrow = matrices[0].weight, crowd == "few"
     decoder, pdl = DECODERS[weight.format], chained(gpu)
     codec = replace(codec_of(weight, gemms[0].x.dtype), read_once=narrow)
     first, second, chosen = _Product(gemms[0].inputs, codec), _Product(gemms[-1].inputs, codec), tiling(narrow, codec)

@@ -1,4 +1,4 @@
-"""Gathering a tile's tokens into shared memory. One half of a turn is copied while the other is multiplied."""
+"""Gathering a tile's tokens into shared memory. A turn's are copied while those of the turn before are multiplied."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ UNIT = gl.constexpr(8)  # values in 16 bytes
 class Feed(NamedTuple):
     x: Any
     starts: Any  # for each chunk, where each thread starts to copy: in units, so that one register reaches 32 GiB
-    buffers: Any  # for each chunk of each granule of a turn. Triton puts a barrier between two uses of one allocation
+    buffers: Any  # for each chunk of each granule: two turns'. Triton puts a barrier between two uses of one allocation
 
 
 @gluon.constexpr_function
@@ -59,22 +59,21 @@ def open_feed(
         rows = source_rows(tile, gemm, work, chunk * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
         starts += (opaque(rows[:, None] * (gemm.x_stride // UNIT) + in_line),)
     for _ in gl.static_range(GRANULES * CHUNKS):
-        buffers += (gl.allocate_shared_memory(gemm.x.dtype.element_ty, [ROWS, GRANULE], _buffer_layout(K_WIDTH)),)
+        buffers += (gl.allocate_shared_memory(gemm.x.dtype.element_ty, [2, ROWS, GRANULE], _buffer_layout(K_WIDTH)),)
     return Feed(gemm.x, starts, buffers)
 
 
 @gluon.jit
-def copy_half_turn(feed: Feed, first: gl.tensor, HALF: gl.constexpr, CHUNK: gl.constexpr, INPUTS: gl.constexpr) -> None:
-    """A chunk of the HALF-th half from the input `first` on. Past the inputs' end it is zeros."""
-    CHUNKS: gl.constexpr = len(feed.starts)
-    GRANULES: gl.constexpr = len(feed.buffers) // CHUNKS // 2
+def copy_turn(feed: Feed, turn: gl.tensor, CHUNKS: gl.constexpr, INPUTS: gl.constexpr) -> None:
+    """Past the inputs' end it is zeros."""
+    GRANULES: gl.constexpr = len(feed.buffers) // CHUNKS
     column = gl.arange(0, GRANULE, gl.SliceLayout(0, feed.starts[0].type.layout))[None, :]
-    for granule in gl.static_range(HALF * GRANULES, (HALF + 1) * GRANULES):
-        start = gl.to_tensor(first + granule * GRANULE)
-        units = feed.starts[CHUNK] + opaque(start // UNIT)  # or each row would keep a 64-bit address
-        source = gl.multiple_of(feed.x + units.to(gl.uint32).to(gl.int64) * UNIT + column % UNIT, [16, 16])
-        inside = start + (column // UNIT * UNIT if INPUTS % GRANULE else 0 * column) < INPUTS
-        buffer = feed.buffers[granule % (2 * GRANULES) * CHUNKS + CHUNK]
-        async_load(buffer, gl.max_contiguous(source, [1, UNIT]), inside)
-    if CHUNK + 1 == CHUNKS:
-        async_copy.commit_group()
+    for chunk in gl.static_range(CHUNKS):
+        for granule in gl.static_range(GRANULES):
+            first = gl.to_tensor(turn * (GRANULES * GRANULE))
+            units = feed.starts[chunk] + opaque(first // UNIT)  # or each row would keep a 64-bit address
+            source = feed.x + units.to(gl.uint32).to(gl.int64) * UNIT + (granule * GRANULE + column % UNIT)
+            inside = first + granule * GRANULE + (column // UNIT * UNIT if INPUTS % GRANULE else 0 * column) < INPUTS
+            source = gl.max_contiguous(gl.multiple_of(source, [16, 16]), [1, UNIT])
+            async_load(feed.buffers[granule * CHUNKS + chunk].index(turn & 1), source, inside)
+    async_copy.commit_group()

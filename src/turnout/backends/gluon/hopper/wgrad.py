@@ -46,6 +46,7 @@ class WgradRing(NamedTuple):
     right: Any
     full: Any
     empty: Any
+    blocks: Any
 
 
 @gluon.jit(do_not_specialize=["offsets", "routes", "experts", "rows"])
@@ -68,6 +69,7 @@ def hopper_wgrad_gemm(
         gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_K, BLOCK_N], swizzled(DTYPE)),
         allocate_barriers(STAGES, 128),
         allocate_barriers(STAGES, 2),
+        gl.constexpr(1),
     )
     results = gl.allocate_shared_memory(DTYPE, [2, SHARE, BLOCK_N], swizzled(DTYPE))
     work = offsets, experts, rows, gl.cdiv(height, BLOCK_M), gl.cdiv(width, BLOCK_N), height, width

@@ -10,7 +10,6 @@ import torch
 
 from ....activations import Activation
 from ....formats import PACKED
-from ....formats.fp8_block import FP8
 from ....formats.strips import GRANULE, STRIP
 from ....routing import top_k_of
 from ....weights import Rows, Weight, gate_and_up
@@ -27,6 +26,7 @@ from ..numerics import unscaled_intermediate
 from ..operands import Codec, FlatMatrix, flat_matrix
 from .active_experts import MOST_ROUTES, find_active
 from .kernels import streamed_down, streamed_up
+from .mainloop import TOKENS
 
 # Registers for the second kernel where 64 spill: on SM80 and SM120, and in two loops over small groups.
 _ROOMY = 80  # two programs of 16 warps would not fit
@@ -59,11 +59,11 @@ class _Arguments(NamedTuple):
 _NO_ARGUMENTS = _Arguments(None, None, None, None, None, (None,) * 5)
 
 
-def suits(layer: Layer) -> bool:
-    """Tiles catch up sooner where weights must be decoded, and alone have the rounding points that options promise."""
+def takes(layer: Layer) -> bool:
+    """Only tiles have the rounding points that options promise."""
     experts, (tokens, hidden) = layer.experts, layer.x.shape
     return (
-        tokens <= (2 if experts.down.format in PACKED else 4)
+        tokens <= TOKENS.value
         and power_of_two(tokens) * power_of_two(top_k_of(layer.routing)) <= MOST_ROUTES
         and layer.precision != "high"
         and not layer.batch_invariant
@@ -75,11 +75,11 @@ def suits(layer: Layer) -> bool:
     )
 
 
-def _expected_experts(layer: Layer) -> float:
+def expected_experts(layer: Layer, tokens: int) -> float:
     """How many of those held here the tokens choose, if they choose at random."""
     experts = layer.experts
     missed = max(1 - top_k_of(layer.routing) / experts.total_experts, 0)
-    return experts.num_experts * (1 - missed ** int(layer.x.shape[0]))
+    return experts.num_experts * (1 - missed**tokens)
 
 
 def takes_shared(layer: Layer) -> str | None:
@@ -116,10 +116,10 @@ def forward(layer: Layer) -> None:
     scale = None if layer.shared_scale is None else strided(layer.shared_scale)
 
     # Programs that do not all fit at once end in a thin, slow wave. So the more there are, the smaller each is made.
-    few = _expected_experts(layer) * intermediate / STRIP + shared_strips <= 2 * gpu.multiprocessors
+    few = expected_experts(layer, int(tokens)) * intermediate / STRIP + shared_strips <= 2 * gpu.multiprocessors
     launch(
         streamed_up,
-        shared_strips + min(local, tokens * top_k) * intermediate // STRIP,
+        shared_strips + min(local, tokens * top_k) * intermediate // STRIP + 1,
         *(as_bytes(x), x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
         *(routed.gate, routed.up, active, routed.between, factors, routed.table, tokens, *routed.constants, pdl),
         *(shared.gate, shared.up, shared.between, shared.table, *shared.constants),

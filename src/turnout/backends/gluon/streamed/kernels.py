@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.activations import activate, activate_ungated
-from ...common.pdl import await_previous, pass_on, release_next
+from ...common.pdl import await_previous, is_last_program, pass_on, release_next
 from ...common.strided import Strided
 from ..fragments import ITEM_K, STRIP, along, item_numbers, operand_layout, per_item, sums_layout
 from ..operands import FlatMatrix, as_factor, load_bias, load_row_terms
@@ -59,6 +59,8 @@ def streamed_up(
     first_output = program % STRIPS * STRIP
     strip = first_output, _outputs_from(first_output)
     pass_on(PDL)  # down reads the list of experts early
+    if is_last_program():  # which is there for that alone
+        return
     entry = gl.load(active.entries + 1 + program // STRIPS)
     if entry == 0:
         return
@@ -123,7 +125,7 @@ def _write_rows(
     for first in range(0, BLOCKS, ITEMS):
         block, following = first + item, first + ITEMS + item
         column = along(TOKENS, 2, INPUTS)
-        present = per_item(block < BLOCKS, INPUTS) & (column < T)
+        present = per_item(block < BLOCKS, INPUTS) & ((entry >> column & 1) != 0)
         inputs = load_inputs(x + column.to(gl.int64) * x_stride, present, block, LAYER.hidden)
         scale = 1.0
         if x_scale is not None:
@@ -201,11 +203,13 @@ def streamed_down(
             *(shared_between, shared_scale, shared_down, first_output, T),
             *(SHARED_LOAD, SHARED_DECODE, SHARED_ROW_FACTOR, SHARED_CODEC, SHARED, PDL),
         )
-    entry, row_factor, weights = _load_items(down, active, 0, experts, first_output, LOAD, ROW_FACTOR, CODEC, LAYER)
-    extra = _extras(down, active, addend, status, output, token, T, LAYER)
+    entry, following = _load_entries(active, 0, experts, LAYER), _load_entries(active, ITEMS, experts, LAYER)
+    weights = _load_items(down, entry, 0, first_output, LOAD, CODEC, LAYER)
+    extra = _extras(down, active, addend, status, output, token, T, LAYER)  # the loop has no register for it
     if SHARED is not None and shared_down.bias is not None:
         bias = load_bias(shared_down, gl.to_tensor(0), output, True).to(gl.float32)
         extra += bias * _shared_weight(shared_scale if SHARED.weigh_bias else None, token, T)
+    parked = gl.allocate_shared_memory(gl.float32, extra.shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]), extra)
 
     await_previous(PDL)
     sums = gl.zeros([ITEMS, STRIP, TOKENS], gl.float32, SUMS)
@@ -213,19 +217,21 @@ def streamed_down(
         LAST: gl.constexpr = (SHARED.intermediate - 1) // (ITEM_K * ITEMS) * ITEMS
         shared_sums += _shared_turn(shared_weights, shared_between, LAST, T, SHARED_DECODE, SHARED_CODEC, SHARED)
         sums = shared_sums * (shared_terms[0] * as_factor(shared_terms[1], SHARED_CODEC))
-    for first in range(0, experts * BLOCKS, ITEMS):
-        block = (first + item_numbers()) % BLOCKS
+    for first in range(0, experts * BLOCKS, ITEMS):  # no load needs another of its turn, so a turn waits only once
+        block = _slots_and_blocks(first, BLOCKS)[1]
         row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
         inputs = load_inputs(between + row * LAYER.intermediate, chose, block, LAYER.intermediate)
         row, chose = row_of(per_item(entry, SUMS), along(TOKENS, 2, SUMS))
-        factor = gl.load(factors + row, chose, 0.0) * as_factor(row_factor, CODEC)
-        entry, row_factor, loaded = _load_items(
-            down, active, first + ITEMS, experts, first_output, LOAD, ROW_FACTOR, CODEC, LAYER
-        )
-        sums += gl.where(chose, multiply(weights, inputs, DECODE, CODEC) * factor, 0.0)
-        weights = loaded
+        factor = gl.load(factors + row, chose, 0.0)
+        row_factor = 1.0
+        if CODEC.row_factors:
+            rows = first_output + along(STRIP, 1, SUMS)
+            row_factor = ROW_FACTOR(down, expert_of(per_item(entry, SUMS)), rows, LAYER.intermediate, CODEC)
+        entry, following = following, _load_entries(active, first + 2 * ITEMS, experts, LAYER)
+        sums += gl.where(chose, multiply(weights, inputs, DECODE, CODEC) * (factor * as_factor(row_factor, CODEC)), 0.0)
+        weights = _load_items(down, entry, first + ITEMS, first_output, LOAD, CODEC, LAYER)
     target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
-    gl.store(target, add_up(sums) + extra, token < T)
+    gl.store(target, add_up(sums) + parked.load(RESULT), token < T)
 
 
 @gluon.jit
@@ -291,28 +297,32 @@ def _shared_weight(scale: Strided, token: gl.tensor, T: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _load_entries(active: ActiveExperts, first: gl.tensor, experts: gl.tensor, LAYER: gl.constexpr) -> gl.tensor:
+    BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
+    slot = _slots_and_blocks(first, BLOCKS)[0]
+    return gl.load(active.entries + 1 + slot, slot < experts, 0)
+
+
+@gluon.jit
+def _slots_and_blocks(first: gl.tensor, BLOCKS: gl.constexpr) -> gl.tuple:
+    """Of a turn's items: the place of each one's expert in the list, and its block of that expert's inputs."""
+    item = (first + item_numbers()).to(gl.uint32)
+    return (item // BLOCKS).to(gl.int32), (item % BLOCKS).to(gl.int32)
+
+
+@gluon.jit
 def _load_items(
     down: FlatMatrix,
-    active: ActiveExperts,
+    entry: gl.tensor,
     first: gl.tensor,
-    experts: gl.tensor,
     first_output: gl.tensor,
     LOAD: gl.constexpr,
-    ROW_FACTOR: gl.constexpr,
     CODEC: gl.constexpr,
     LAYER: gl.constexpr,
 ) -> gl.tuple:
     BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
-    item = first + item_numbers()
-    live = item < experts * BLOCKS
-    entry = gl.load(active.entries + 1 + item // BLOCKS, live, 0)
-    row_factor = 1.0
-    if CODEC.row_factors:
-        SUMS: gl.constexpr = sums_layout(gl.num_warps())
-        output = first_output + along(STRIP, 1, SUMS)
-        row_factor = ROW_FACTOR(down, expert_of(per_item(entry, SUMS)), output, LAYER.intermediate, CODEC)
-    weights = LOAD(down, expert_of(entry), first_output + 0 * item, item % BLOCKS, live, LAYER.intermediate, CODEC)
-    return entry, row_factor, weights
+    block = _slots_and_blocks(first, BLOCKS)[1]
+    return LOAD(down, expert_of(entry), first_output + 0 * block, block, entry != 0, LAYER.intermediate, CODEC)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """The path for all but the smallest batches: routes are sorted by expert, and multiplied in tiles."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from triton.experimental.gluon import language as gl
@@ -25,6 +25,9 @@ from .records import Fusion, Gemm, LoraTerm, Worklist
 
 _SPACING = 8192  # what rounding up each buffer of the scratch can add
 _WEIGHT_AT = {"output": None, "intermediate": "result", "input": "product"}
+_MANY_ROWS = 160  # for each expert, on average: more than any tile holds
+
+Crowd = Literal["few", "some", "many"]  # the rows that an expert has
 
 
 class TiledKernel(Protocol):
@@ -33,12 +36,15 @@ class TiledKernel(Protocol):
     FEW_ROWS: int
     """For each expert, on average: up to here, a variant with narrower tiles is faster."""
 
+    STEP_MICROSECONDS: dict[int, float]
+    """By the weights' bits: what a narrow tile takes for 128 inputs, if it has the memory to itself."""
+
     TAKES_SHARED: bool
 
     def numerics(self, work: Layer | Matmul, narrow: bool) -> Numerics: ...
 
     def run_gemms(
-        self, gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, narrow: bool, gpu: Gpu
+        self, gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklist, crowd: Crowd, gpu: Gpu
     ) -> None:
         """`matrices` are the first GEMM's low and high halves, then the second GEMM's weight if there is one.
 
@@ -64,7 +70,7 @@ class Chain(NamedTuple):
 
 
 def forward(kernel: TiledKernel, layer: Layer) -> None:
-    experts, gpu, numerics, narrow = layer.experts, layer.gpu, _numerics(kernel, layer), is_narrow(kernel, layer)
+    experts, gpu, numerics, crowd = layer.experts, layer.gpu, _numerics(kernel, layer), crowd_of(kernel, layer)
     assert gpu is not None
     place, local = takes_shared(kernel, layer) if layer.runs_shared else None, experts.num_experts
     x = _first_input(layer, numerics)
@@ -88,17 +94,17 @@ def forward(kernel: TiledKernel, layer: Layer) -> None:
     elif beside:
         shared = _start_shared(kernel, layer, inputs[-1][0], counters[2 + local :])
     if _takes_two_launches(numerics):
-        _run(kernel, [Chain(gemms[:1], matrices[:2]) for gemms, matrices in chains], work, narrow, gpu, beside)
+        _run(kernel, [Chain(gemms[:1], matrices[:2]) for gemms, matrices in chains], work, crowd, gpu, beside)
         chains = [_second_alone(*each, numerics, gpu) for each in zip(chains, (plan.offsets[-1:], None), strict=False)]
         work, beside = work._replace(counters=counters[1:]), False
-    _run(kernel, chains, work, narrow, gpu, beside)
+    _run(kernel, chains, work, crowd, gpu, beside)
     combine(parts, plan, routing, layer, shared=shared)
 
 
 def _start_shared(kernel: TiledKernel, layer: Layer, x: _Input, counters: torch.Tensor) -> torch.Tensor:
     """Gives its rows. The routed experts' launch must follow at once, as it would overtake any other."""
     assert layer.gpu is not None
-    alone, scale, tokens, (narrow, numerics) = (
+    alone, scale, tokens, (crowd, numerics) = (
         layer.shared_alone(),
         layer.shared_scale,
         x.rows.shape[0],
@@ -107,7 +113,7 @@ def _start_shared(kernel: TiledKernel, layer: Layer, x: _Input, counters: torch.
     weights = contiguous(scale[:, None]) if scale is not None and _weighs_inside(layer) else None
     weight_at = None if weights is None else _WEIGHT_AT[alone.experts.weight_on]
     chain = _chain(alone, x, tokens, numerics, weight_at, gather=False, with_shared=False)
-    kernel.run_gemms(*chain, Worklist(None, None, weights, counters, 0, 1, tokens, 1), narrow, layer.gpu)
+    kernel.run_gemms(*chain, Worklist(None, None, weights, counters, 0, 1, tokens, 1), crowd, layer.gpu)
     return chain.gemms[1].out
 
 
@@ -142,9 +148,9 @@ def _second_alone(chain: Chain, end: torch.Tensor | None, numerics: Numerics, gp
     return Chain((second,), (down, down))
 
 
-def _run(kernel: TiledKernel, chains: list[Chain], work: Worklist, narrow: bool, gpu: Gpu, beside: bool) -> None:
+def _run(kernel: TiledKernel, chains: list[Chain], work: Worklist, crowd: Crowd, gpu: Gpu, beside: bool) -> None:
     options: dict[str, Any] = {"shared": chains[1]} if len(chains) > 1 else {"beside": True} if beside else {}
-    kernel.run_gemms(*chains[0], work, narrow, gpu, **options)
+    kernel.run_gemms(*chains[0], work, crowd, gpu, **options)
 
 
 def takes_shared(kernel: TiledKernel, layer: Layer) -> str | None:
@@ -171,10 +177,10 @@ def _compiled_for(layer: Layer) -> tuple[Any, ...]:
     return experts.down.format, codec, dtypes, form
 
 
-def _apart(kernel: TiledKernel, layer: Layer) -> tuple[bool, Numerics]:
-    """For the shared expert in a launch of its own: whether that is narrow, and its numerics."""
-    narrow = layer.x.shape[0] <= kernel.FEW_ROWS and not layer.batch_invariant
-    return narrow, kernel.numerics(layer.shared_alone(), narrow)
+def _apart(kernel: TiledKernel, layer: Layer) -> tuple[Crowd, Numerics]:
+    """For the shared expert in a launch of its own."""
+    crowd = _crowd(kernel, layer.x.shape[0], 1, layer.batch_invariant)
+    return crowd, kernel.numerics(layer.shared_alone(), crowd == "few")
 
 
 def _reads_alike(first: Numerics, second: Numerics) -> bool:
@@ -203,7 +209,7 @@ def grouped_mm(kernel: TiledKernel, matmul: Matmul, lora: tuple[Term, ...] = (),
     gemm = _gemm(x, weight, weight, outputs, matmul.out, None, fusion)
     if lora:
         gemm = gemm._replace(lora=tuple(LoraTerm(low, b.data, *b.data.stride()) for low, b in lora))
-    kernel.run_gemms((gemm,), (weight, weight), work, is_narrow(kernel, matmul), matmul.gpu)
+    kernel.run_gemms((gemm,), (weight, weight), work, crowd_of(kernel, matmul), matmul.gpu)
     fill_unrouted(matmul)
 
 
@@ -234,15 +240,20 @@ def _scratch_bytes(layer: Layer, numerics: Numerics, top_k: int) -> int:
     return len(x) * per_token + routes * per_route + counts_bytes(routes, local) + 8 * local + _SPACING
 
 
-def is_narrow(kernel: TiledKernel, work: Layer | Matmul) -> bool:
+def crowd_of(kernel: TiledKernel, work: Layer | Matmul) -> Crowd:
     if isinstance(work, Matmul):
-        return work.out.shape[0] <= kernel.FEW_ROWS * work.weight.shape[0]
-    routes = work.x.shape[0] * top_k_of(work.routing)
-    return routes <= kernel.FEW_ROWS * work.experts.total_experts and not work.batch_invariant
+        return _crowd(kernel, work.out.shape[0], work.weight.shape[0], False)
+    return _crowd(kernel, work.x.shape[0] * top_k_of(work.routing), work.experts.total_experts, work.batch_invariant)
+
+
+def _crowd(kernel: TiledKernel, rows: int, experts: int, batch_invariant: bool) -> Crowd:
+    if rows <= kernel.FEW_ROWS * experts and not batch_invariant:
+        return "few"
+    return "some" if rows <= _MANY_ROWS * experts else "many"
 
 
 def _numerics(kernel: TiledKernel, work: Layer | Matmul) -> Numerics:
-    return kernel.numerics(work, is_narrow(kernel, work))
+    return kernel.numerics(work, crowd_of(kernel, work) == "few")
 
 
 def _unscaled_dtype(numerics: Numerics) -> torch.dtype:

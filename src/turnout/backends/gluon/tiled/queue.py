@@ -74,9 +74,10 @@ def locate(
     P: gl.constexpr,
     CHUNKS: gl.constexpr,
     HALF: gl.constexpr,
+    FILLS: gl.constexpr = False,
     shared: Gemm = None,
 ) -> WorkTile:
-    """An expert's rows are cut into tiles of nearly equal width, since a narrow tile loads as many weights.
+    """Unless it FILLS them, an expert's tiles are of nearly equal width, since a narrow one loads as many weights.
 
     The `shared` expert's tiles are the items below 0.
     """
@@ -94,7 +95,7 @@ def locate(
         within, height = column - top * columns, gl.minimum(tallest, tiles - top)
         column, index = within // height, top + within % height
         chunks = gl.cdiv(rows, CHUNK)
-        least, wider = chunks // tiles, chunks % tiles
+        least, wider = CHUNKS if FILLS else chunks // tiles, 0 if FILLS else chunks % tiles
         skipped = (index * least + gl.minimum(index, wider)) * CHUNK
         first_row += skipped
         rows = gl.minimum((least + (index < wider).to(gl.int32)) * CHUNK, rows - skipped)

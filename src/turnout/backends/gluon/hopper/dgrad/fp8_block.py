@@ -1,5 +1,7 @@
 """FP8 weights, read as pairs of neighbouring inputs: shared memory transposes 16-bit values on their way out."""
 
+from dataclasses import replace
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,13 +12,12 @@ from ...intrinsics import LANES, async_load
 from ...operands import Codec
 from ...tiled.records import Gemm
 from ..pipeline.accumulators import accumulator_layout
-from ..pipeline.dequant_loop import BLOCK_K, BLOCK_MS, DEPTH, multiply_decoded
+from ..pipeline.dequant_loop import BLOCK_K, DECODED, DEPTH, multiply_decoded
 from ..pipeline.mailbox import PLAIN
 from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.ring import swizzled
 
 BLOCK, multiply = (128, 128), multiply_decoded
-_TILING = Tiling(block_ms=BLOCK_MS, block_k=BLOCK_K.value, num_stages=3, input_major=True, together=1)
 _PAIRS = gl.constexpr(gl.DotOperandLayout(0, accumulator_layout(HALF_N.value, 16), 2))
 
 # $2 holds the pairs of two outputs. $0 gets their even inputs, and $1 their odd ones.
@@ -29,7 +30,7 @@ cvt.rn.bf16x2.f32 $0, qe, pe; cvt.rn.bf16x2.f32 $1, qo, po; }""")
 
 
 def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
-    return _TILING
+    return replace(DECODED, num_stages=3, together=1)
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:

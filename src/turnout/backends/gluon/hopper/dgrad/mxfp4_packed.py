@@ -4,6 +4,8 @@ So a thread takes one half of each of two words, and decodes them as one word. A
 A *line* is the 128 bytes that hold two neighbouring rows of a granule, upper and lower.
 """
 
+from dataclasses import replace
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,12 +18,11 @@ from ...fragments import GRANULE, STRIP
 from ...intrinsics import async_load
 from ...operands import Codec
 from ...tiled.records import Gemm
-from ..pipeline.dequant_loop import BLOCK_K, BLOCK_MS, DEPTH, multiply_decoded
+from ..pipeline.dequant_loop import BLOCK_K, DECODED, DEPTH, multiply_decoded
 from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.ring import swizzled
 
 BLOCK, multiply = None, multiply_decoded
-_TILING = Tiling(block_ms=BLOCK_MS, block_k=BLOCK_K.value, num_stages=4, input_major=True, together=16)
 _STRIPS, _LINES = gl.constexpr(BLOCK_K // STRIP), gl.constexpr(4 * HALF_N // GRANULE)  # in a half; in a strip of one
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -49,7 +50,7 @@ mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$
 
 
 def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
-    return _TILING
+    return replace(DECODED, together=16)
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:

@@ -1,5 +1,7 @@
 """The tile loop for bf16 and fp16 weights."""
 
+from dataclasses import replace
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,7 +17,7 @@ from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.rewrites import begin_pieces, end_pieces
 from ..pipeline.ring import await_full, release_stage, swizzled
 
-_NARROW = Tiling(block_ms=(32, 64), block_k=64, num_stages=5, burst=2)
+_NARROW = Tiling(block_ms=(32, 64), block_k=64, num_stages=5, burst=2, notice=1)
 _WIDE = Tiling(block_ms=(32, 64, 96, 128, 160), block_k=64, num_stages=4, burst=2)
 _BIASED = Tiling(block_ms=(32, 64, 96, 128), block_k=64, num_stages=4, burst=2)  # _WIDE leaves no room for biases
 load_scales = None
@@ -27,6 +29,11 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
 
 def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
     return _NARROW if narrow else _BIASED if biased else _WIDE
+
+
+def paired(tiling: Tiling) -> Tiling:
+    """For experts with many rows. A pair takes longer to learn of its next tile."""
+    return replace(tiling, blocks=2, burst=1, notice=6)
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:
@@ -57,7 +64,7 @@ def multiply(
     TILING: gl.constexpr,
     DECODE: gl.constexpr,
 ) -> gl.tuple:
-    """One step's products stay in flight while the next step's are issued."""
+    """One half's products stay in flight while the next half's are issued."""
     sums = [warpgroup_mma_init(zero) for zero in zero_sums(ring, BLOCK_M) + zero_sums(ring, BLOCK_M)]
     PIECES: gl.constexpr = len(sums) // 2
     for k in range(steps):
@@ -71,9 +78,10 @@ def multiply(
             for i in gl.static_range(PIECES):
                 issued += (warpgroup_mma(weights, tokens[i], sums[half * PIECES + i], is_async=True),)
             end_pieces()
+            if half == 0:
+                warpgroup_mma_wait(1, deps=issued)
+                release_stage(ring, step + k - 1, k > 0)
         sums = issued
-        warpgroup_mma_wait(2, deps=sums)
-        release_stage(ring, step + k - 1, k > 0)
     done = warpgroup_mma_wait(0, deps=sums)
     release_stage(ring, step + steps - 1, True)
     return by_token(done)

@@ -18,8 +18,9 @@ from ..pipeline.rewrites import begin_pieces, end_pieces
 from ..pipeline.ring import await_full, release_stage, swizzled, tokens_in
 from .dense import describe  # noqa: F401
 
-_NARROW = Tiling(block_ms=(32, 64), block_k=128, num_stages=5, burst=2)
-_WIDE = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=4, unchunked=(128,), burst=2)
+_NARROW = Tiling(block_ms=(32, 64), block_k=128, num_stages=5, burst=2, notice=1)
+# With 96 tokens a step takes as long as with 128, which have fewer scales to apply.
+_WIDE = Tiling(block_ms=(32, 64, 128), block_k=128, num_stages=4, unchunked=(128,), burst=2, fills=True)
 _TWO_TERMS = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=3, unchunked=(128,))
 
 

@@ -32,9 +32,9 @@ _PLAIN_SCALES = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0]))  # a strip for each warp
 _PRODUCT = gl.constexpr("mul.f32 $0, $1, $2;")
 
-_NARROW = Tiling(block_ms=(8, 16, 32, 64), block_k=128, num_stages=6, unchunked=(8, 16))
-_WIDE = Tiling(block_ms=(16, 32, 64, 96, 128), block_k=128, num_stages=4, unchunked=(16,))
-_FP8 = Tiling(block_ms=(32, 64, 96, 128, 160), block_k=128, num_stages=5)
+_NARROW = Tiling(block_ms=(8, 16, 32, 64), block_k=128, num_stages=6, unchunked=(8, 16), notice=6)
+_WIDE = Tiling(block_ms=(32, 64, 96, 128), block_k=128, num_stages=4, notice=6)
+_FP8 = Tiling(block_ms=(32, 64, 96, 128, 160), block_k=128, num_stages=5, notice=6)
 
 
 def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:

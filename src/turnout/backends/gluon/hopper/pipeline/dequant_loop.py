@@ -5,11 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from .accumulators import as_operand, by_token, piece_tokens, zero_sums
-from .records import Ring
+from .records import Ring, Tiling
 from .rewrites import begin_pieces, end_pieces
 from .ring import await_full, release_stage
 
-BLOCK_MS, BLOCK_K = (32, 64, 96, 128), gl.constexpr(128)
+BLOCK_K = gl.constexpr(128)
+DECODED = Tiling((64, 128), BLOCK_K.value, 4, input_major=True, fills=True)  # each width takes seconds to compile
 DEPTH = gl.constexpr(32)  # decoded at a time
 
 

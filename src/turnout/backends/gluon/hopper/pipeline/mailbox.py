@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ....common.padding import padded
 from ...intrinsics import LANES, sync_warps
 from ...tiled.records import CHUNK, WorkTile
 from .records import HALF_N, Mailbox
@@ -31,10 +32,12 @@ def allocate_mailbox(CHUNKS: gl.constexpr) -> Mailbox:
     """Parts that no role uses take no memory."""
     return Mailbox(
         gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [2 * CHUNKS, CHUNK], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [2, padded(CHUNKS * CHUNK)], PLAIN),
         gl.allocate_shared_memory(gl.float32, [4, HALF_N], PLAIN),
         gl.allocate_shared_memory(gl.float32, [4, HALF_N], PLAIN),
         gl.allocate_shared_memory(gl.float32, [2, 2 * HALF_N], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [2, 1], PLAIN),
+        allocate_barriers(2, 1),
         allocate_barriers(2, 1),
         allocate_barriers(2, 1),
         allocate_barriers(2, 1),

@@ -23,6 +23,9 @@ class Tiling:
     burst: int = 1  # steps whose weights are asked for together: memory is up to 5% faster for 256 bytes of a row
     input_major: bool = False  # the weights are stored with the dimension that is summed over outermost
     codec: Any = None  # the format's
+    notice: int = 3  # steps before a tile's last load at which the next is asked for
+    blocks: int = 1  # or 2, which share a tile's rows out and its weights; see pairs.py
+    fills: bool = False  # an expert's tiles are full but for the last, not of nearly equal width
     together: int = 0  # if not 0, a warpgroup's low and high outputs lie in one half, and alternate this many at a time
 
 
@@ -35,6 +38,7 @@ class Ring(NamedTuple):
     token_scales: Any
     full: Any
     empty: Any
+    blocks: Any  # a constexpr: those that fill it
 
 
 class Mailbox(NamedTuple):
@@ -45,6 +49,8 @@ class Mailbox(NamedTuple):
     bias: Any  # for each weight row
     factor: Any  # likewise: what multiplies its finished sum
     token_factor: Any  # the same for each sorted row
+    ticket: Any  # of a pair of blocks
+    ticketed: Any  # barrier: that is there
     posted: Any  # barrier: the header is there
     described: Any  # barrier: so is the rest
     wanted: Any  # barrier: the weight producer will soon need another tile

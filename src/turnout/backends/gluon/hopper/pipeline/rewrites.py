@@ -1,10 +1,9 @@
-"""Two things that Gluon cannot say. A kernel notes them in PTX comments, and a compiler stage carries them out.
-
-Without that stage the results are the same.
+"""Three things that Gluon cannot say. A kernel notes them in PTX comments, and a compiler stage carries them out.
 
 - An L2 policy for TMA loads. Weights that are read once should leave L2 first. The intermediate and the per-route
   outputs then stay there, which is worth up to 5% from 64 to 1024 tokens.
 - A wgmma whose width is no power of two. Each of its pieces would read the weights from shared memory again.
+- An instruction that acts in both blocks of a pair. This alone changes results, so it raises if it is in doubt.
 """
 
 import re
@@ -16,8 +15,13 @@ from triton.experimental.gluon import language as gl
 
 from ...intrinsics import run
 
-_NOTED_LOAD = re.compile(r" L2 policy (%rd\d+)(.*?cp\.async\.bulk\.tensor\S+complete_tx::bytes)( [^;]*);", re.DOTALL)
+_NOTED_LOAD = re.compile(r" L2 policy (%rd\d+)(.*?cp\.async\.bulk\.tensor\S+complete_tx::bytes\S*)( [^;]*);", re.DOTALL)
 _NOTED_PIECES = re.compile(r"// first piece.*?// last piece", re.DOTALL)
+_NOTED_BOTH = re.compile(
+    r"// in both blocks((?:(?!\bbra\b|// in both).)*?)"
+    r"((?:@\S+ )?(?:cp\.async\.bulk|mbarrier\.arrive|st\.shared)\S+)\s+([^;]*);",
+    re.DOTALL,
+)
 _WGMMA = re.compile(r"(?P<head>wgmma\.mma_async\S+?n)(?P<width>\d+)(?P<kind>k\S+) \{(?P<sums>.*?)\}(?P<operands>.*;)")
 
 
@@ -38,6 +42,12 @@ def make_policy(read_once: gl.tensor) -> gl.tensor:
 def note_policy(policy: gl.tensor) -> None:
     """For the next TMA load."""
     gl.inline_asm_elementwise("// $0 L2 policy $1", "=r,l", [policy], gl.int32, False, 1)
+
+
+@gluon.jit
+def note_both_blocks() -> None:
+    """For the next TMA load, store to shared memory or arrival at a barrier."""
+    run("// in both blocks")
 
 
 @gluon.jit
@@ -76,6 +86,23 @@ def join_pieces(ptx: str) -> str:
     return "\n".join([*others, "wgmma.fence.sync.aligned;", *joined, "wgmma.commit_group.sync.aligned;"])
 
 
+def pair_blocks(ptx: str) -> str:
+    paired, count = _NOTED_BOTH.subn(lambda noted: noted[1] + _in_both_blocks(noted[2], noted[3]), ptx)
+    if count != ptx.count("// in both blocks"):
+        raise RuntimeError("This Triton's PTX for a pair of blocks is not what Turnout can rewrite")
+    return paired.replace(".reqntid", ".reqnctapercluster 2\n.reqntid") if count else ptx
+
+
+def _in_both_blocks(name: str, operands: str) -> str:
+    remote = re.sub(r"\.shared(::cta|::cluster)?", ".shared::cluster", name)
+    if "cp.async.bulk" in name:
+        return f"{remote}.multicast::cluster {operands}, 3;"
+    left, address, right = re.split(r"\[\s*([%\w]+)", operands)
+    return f"""{name} {operands};
+{{ .reg .b32 other, there; mov.u32 other, %cluster_ctarank; xor.b32 other, other, 1; mov.u32 there, {address};
+mapa.shared::cluster.u32 there, there, other; {remote} {left}[there{right}; }}"""
+
+
 def with_rewrites(kernel: Any) -> Any:
     """Adds the stage whenever this kernel may be compiled, and leaves other kernels alone. `launch` holds a lock."""
     run_plainly = kernel.run
@@ -92,7 +119,8 @@ def with_rewrites(kernel: Any) -> Any:
 
 
 def _rewrite(ptx: str) -> str:
-    return _NOTED_PIECES.sub(lambda noted: join_pieces(noted[0]), _NOTED_LOAD.sub(r"\2.L2::cache_hint\3, \1;", ptx))
+    ptx = _NOTED_LOAD.sub(r"\2.L2::cache_hint\3, \1;", pair_blocks(ptx))
+    return _NOTED_PIECES.sub(lambda noted: join_pieces(noted[0]), ptx)
 
 
 def _add_stage(backend: Any = None, stages: Any = None, *_: Any) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ...intrinsics import sync_warps
 from .mailbox import PLAIN, allocate_barriers
 from .records import Ring
+from .rewrites import note_both_blocks
 
 
 @gluon.constexpr_function
@@ -38,7 +39,8 @@ def allocate_ring(
         gl.allocate_shared_memory(DTYPE, [PARTS, PART, TILING.block_k], swizzled(DTYPE)),
         gl.allocate_shared_memory(gl.float32, [TILING.num_stages, PART], PLAIN),
         allocate_barriers(TILING.num_stages, 1 + 32 + 64),  # the TMA's byte count, and every thread of both producers
-        allocate_barriers(TILING.num_stages, 2),
+        allocate_barriers(TILING.num_stages, 2 * TILING.blocks),
+        gl.constexpr(TILING.blocks),
     )
 
 
@@ -52,21 +54,32 @@ def tokens_in(
 
 
 @gluon.jit
+def stage_of(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Unsigned, which halves the instructions."""
+    return (step.to(gl.uint32) % ring.empty.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _lap(ring: Ring, step: gl.tensor) -> gl.tensor:
+    return (step.to(gl.uint32) // ring.empty.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
 def await_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
-    STAGES: gl.constexpr = ring.empty.shape[0]
-    mbarrier.wait(ring.empty.index(step % STAGES), (step // STAGES & 1) ^ 1)
-    return step % STAGES
+    mbarrier.wait(ring.empty.index(stage_of(ring, step)), _lap(ring, step) ^ 1)
+    return stage_of(ring, step)
 
 
 @gluon.jit
 def await_full(ring: Ring, step: gl.tensor) -> gl.tensor:
-    STAGES: gl.constexpr = ring.empty.shape[0]
-    mbarrier.wait(ring.full.index(step % STAGES), step // STAGES & 1)
+    mbarrier.wait(ring.full.index(stage_of(ring, step)), _lap(ring, step))
     fence_async_shared()  # cp.async wrote the tokens through the generic proxy, and wgmma reads through the async one
-    return step % STAGES
+    return stage_of(ring, step)
 
 
 @gluon.jit
 def release_stage(ring: Ring, step: gl.tensor, pred: gl.tensor) -> None:
     sync_warps()  # one thread arrives for the warpgroup
-    mbarrier.arrive(ring.empty.index(step % ring.empty.shape[0]), pred=pred)
+    if ring.blocks == 2:
+        note_both_blocks()
+    mbarrier.arrive(ring.empty.index(stage_of(ring, step)), pred=pred)

@@ -5,7 +5,8 @@ from ....common.numerics import weights_of
 from ..formats import LOOPS
 from .kernel import run_gemms
 
-FEW_ROWS, TAKES_SHARED = 24, True
+FEW_ROWS, TAKES_SHARED = 32, True
+STEP_MICROSECONDS = {16: 0.56, 8: 0.59, 4: 0.6}
 
 
 def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:

@@ -6,11 +6,13 @@ Compiling takes as long as the code is. So both GEMMs share the loop of each wid
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...intrinsics import either
+from ...intrinsics import either, run
 from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, count, is_shared
 from ..pipeline.accumulators import SHARE, as_chunks
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
+from ..pipeline.pairs import meet
 from ..pipeline.records import HALF_N, Mailbox, Ring, Tiling
+from ..pipeline.ring import await_full, release_stage
 from .epilogue import finish, finish_transposed, with_factor
 from .lora import add_lora_term
 
@@ -45,15 +47,22 @@ def consume_tiles(
     GEMMS: gl.constexpr = count(gemms.type)
     ALIKE: gl.constexpr = GEMMS if gemms[0].fusion.terms_in == gemms[GEMMS - 1].fusion.terms_in else 1
     turn, step = 0, 0
+    meet(TILING)
     for P in gl.static_range(0, GEMMS, ALIKE):
         while await_gemm(mail, turn) < P + ALIKE:
             tile = read(mail, turn)
             steps = _count_steps(tile, either(is_shared(tile, work), shared, gemms), TILING)
             steps = gl.maximum(steps, 1)  # a path around the loop would cost a second set of zeros
+            rows = tile.rows
+            if GROUP == 1 and _lies_beyond(tile, either(is_shared(tile, work), shared, gemms)):
+                rows = 0
+                for k in range(steps):
+                    await_full(ring, step + k)
+                    release_stage(ring, step + k, True)
             for i in gl.static_range(len(TILING.block_ms)):
                 if _begins_a_family(TILING, i):
                     least, most = TILING.block_ms[i - 1] if i else 0, TILING.block_ms[_last_alike(TILING, i)]
-                    if (tile.rows > least) & (tile.rows <= most):
+                    if (rows > least) & (rows <= most):
                         sums = _multiply(ring, step, steps, tile.rows, gemms[P], MULTIPLY, DECODE, TILING, GROUP, i)
                         await_signal(mail.described, turn)
                         for Q in gl.static_range(P, P + ALIKE):
@@ -72,11 +81,21 @@ def consume_tiles(
             signal(mail.finished, turn)
             step += steps
             turn += 1
+    meet(TILING)
 
 
 @gluon.jit
 def _count_steps(tile: WorkTile, gemms: gl.tuple, TILING: gl.constexpr) -> gl.tensor:
     return gl.cdiv(gl.where(tile.gemm == 0, gemms[0].inputs, gemms[count(gemms.type) - 1].inputs), TILING.block_k)
+
+
+@gluon.jit
+def _lies_beyond(tile: WorkTile, gemms: gl.tuple) -> gl.tensor:
+    """Whether the second warpgroup has no outputs in a last tile. Scaled and transposed loops split it otherwise."""
+    if gemms[0].x_scale is not None or gemms[0].fusion.transposed:
+        return False
+    else:
+        return tile.column + SHARE >= gl.where(tile.gemm == 0, gemms[0].outputs, gemms[count(gemms.type) - 1].outputs)
 
 
 @gluon.jit
@@ -98,6 +117,7 @@ def _multiply(
     if WIDTH == WIDEST or rows <= WIDTH:
         sums = MULTIPLY(ring, step, steps, gemm.fusion.terms_in, GROUP, WIDTH, TILING, DECODE)
         if WIDTH < WIDEST or not _begins_a_family(TILING, I):
+            run("")  # gives the loop an exit of its own, or the zeros are written in its every step
             sums = as_chunks(sums[: len(sums) // 2], WIDEST) + as_chunks(sums[len(sums) // 2 :], WIDEST)
     else:
         sums = _multiply(ring, step, steps, rows, gemm, MULTIPLY, DECODE, TILING, GROUP, I + 1)

@@ -15,13 +15,13 @@ from triton.experimental.gluon import language as gl
 from .....device import Gpu
 from .....weights import Rows
 from ....common.launch import launch
-from ....common.pdl import await_previous, chained, pass_on, release_fenced
+from ....common.pdl import await_previous, chained, is_last_program, pass_on, release_fenced, release_next
 from ...formats import DECODERS, codec_of
 from ...inputs import is_input_major
-from ...tiled import Chain
+from ...tiled import Chain, Crowd
 from ...tiled.records import CHUNK, Gemm, Worklist, count
 from ..dgrad import DGRAD_LOOPS
-from ..formats import LOOPS, TileLoop
+from ..formats import LOOPS, TileLoop, dense
 from ..pipeline.mailbox import PLAIN, allocate_mailbox
 from ..pipeline.records import HALF_N, Tiling
 from ..pipeline.rewrites import with_rewrites
@@ -102,15 +102,17 @@ def _run_roles(
     row_max = gl.allocate_shared_memory(gl.float32, [2, HALF_N], PLAIN)
     if BESIDE:  # the launch before has passed on all that this one reads, and its blocks leave as its queue empties
         release_fenced(True)
-    else:
+    elif is_last_program():
         pass_on(True)  # combine reads the plan early
+    else:
+        release_next(True)
     gl.warp_specialize(
         [
             (consume_tiles, (mail, ring, gemms, shared, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(0))),
             (consume_tiles, (mail, ring, gemms, shared, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(1))),
             (produce_tokens, (mail, ring, gemms, scale_strides, shared, shared_strides, work, TILING)),
             (produce_weights, (mail, ring, gemms, descriptors, shared, shared_descriptors, work, LOAD_SCALES, TILING)),
-            (schedule, (mail, gemms, shared, work, ROW_FACTOR, TILING)),
+            (schedule, (mail, gemms, shared, work, ROW_FACTOR, TILING, BESIDE)),
         ],
         [4, 2, 1, 1],
         [232, 40, 40, 40],
@@ -122,7 +124,7 @@ def run_gemms(
     gemms: tuple[Gemm, ...],
     matrices: tuple[Rows, ...],
     work: Worklist,
-    narrow: bool,
+    crowd: Crowd,
     gpu: Gpu,
     shared: Chain | None = None,
     beside: bool = False,
@@ -133,9 +135,11 @@ def run_gemms(
     if gemms[0].fusion.value.transposed:
         loop, decode = DGRAD_LOOPS[weight.format], DGRAD_LOOPS[weight.format].decode
     biased = any(rows.weight.bias is not None for rows in matrices)
-    tiling = replace(loop.tiling(narrow, x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
+    tiling = replace(loop.tiling(crowd == "few", x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
     if is_input_major(matrices[0].weight):
         tiling = replace(tiling, input_major=True, burst=1)
+    if crowd == "many" and not weight.is_quantized and gpu.multiprocessors % 2 == 0:
+        tiling = dense.paired(tiling)
     launch(
         hopper_tiled_gemm,
         gpu.multiprocessors,

@@ -7,12 +7,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ...intrinsics import arrive_after_copies, async_load, either, load_acquire, opaque, reinterpret, tma_load
 from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, count, is_shared
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
+from ..pipeline.pairs import meet, rank_in_pair
 from ..pipeline.records import HALF_N, Mailbox, Ring
-from ..pipeline.rewrites import make_policy, note_policy
-from ..pipeline.ring import await_empty, tokens_in
+from ..pipeline.rewrites import make_policy, note_both_blocks, note_policy
+from ..pipeline.ring import await_empty, stage_of, tokens_in
 
 BURST_ROWS = gl.constexpr(64)  # wider tiles are bound by the tensor cores, and need every stage in flight
-NOTICE = gl.constexpr(3)  # steps before a tile's last load at which the next is asked for
 
 
 @gluon.jit
@@ -29,6 +29,7 @@ def produce_weights(
 ) -> None:
     """One warp. TMA fills what lies beyond a matrix with zeros, so no size has to be a multiple of the tile's."""
     turn, step = 0, 0
+    meet(TILING)
     for P in gl.static_range(count(gemms.type)):
         while await_gemm(mail, turn) == P:
             tile, halves = read(mail, turn), descriptors[P]
@@ -39,6 +40,7 @@ def produce_weights(
             _copy_weights(mail, ring, turn, step, tile, either(own, shared, gemms)[P], halves, LOAD_SCALES, TILING)
             step += gl.cdiv(either(own, shared, gemms)[P].inputs, TILING.block_k)
             turn += 1
+    meet(TILING)
 
 
 @gluon.jit
@@ -57,7 +59,7 @@ def _copy_weights(
     LAYOUT: gl.constexpr = descriptors[0].layout
     steps = gl.cdiv(gemm.inputs, TILING.block_k)
     columns = tile.column, tile.column + (0 if gemm.fusion.gated else HALF_N)
-    policy = make_policy(tile.siblings == 1)
+    policy = make_policy(tile.siblings == TILING.blocks)
     burst = gl.where(tile.rows <= BURST_ROWS, TILING.burst, 1)
     for first in range(0, steps, burst):
         end = gl.minimum(first + burst, steps)
@@ -65,7 +67,7 @@ def _copy_weights(
             mbarrier.expect(ring.full.index(await_empty(ring, step + k)), 2 * BOX.nbytes)
         for half in gl.static_range(2):
             for k in range(first, end):
-                stage = (step + k) % TILING.num_stages
+                stage = stage_of(ring, step + k)
                 if TILING.input_major:
                     corner = (tile.expert, k * BOX.shape[1], columns[half] // HALF_N * BOX.shape[2], 0)[
                         : len(BOX.shape)
@@ -73,14 +75,17 @@ def _copy_weights(
                 else:
                     corner = tile.expert, columns[half] // (HALF_N // BOX.shape[1]), k * BOX.shape[2]
                 target = reinterpret(ring.weights.index(2 * stage + half), BOX.element_ty, BOX.shape, LAYOUT)
-                note_policy(policy)
-                tma_load(descriptors[half], corner, ring.full.index(stage), target)
+                if TILING.blocks == 1 or rank_in_pair() == half:
+                    note_policy(policy)
+                    if TILING.blocks == 2:
+                        note_both_blocks()
+                    tma_load(descriptors[half], corner, ring.full.index(stage), target)
         for k in range(first, end):
-            stage = (step + k) % TILING.num_stages
+            stage = stage_of(ring, step + k)
             if LOAD_SCALES is not None:
                 LOAD_SCALES(ring.weight_scales.index(stage), gemm, tile.expert, columns, k, gl.constexpr(TILING.codec))
             arrive_after_copies(ring.full.index(stage))
-            if k == gl.maximum(steps - NOTICE, 0):
+            if k == gl.maximum(steps - TILING.notice, 0):
                 signal(mail.wanted, turn)
 
 
@@ -97,6 +102,7 @@ def produce_tokens(
 ) -> None:
     """Two warps, which copy 16 bytes a thread, as TMA cannot gather."""
     turn, step = 0, 0
+    meet(TILING)
     for P in gl.static_range(count(gemms.type)):
         while await_gemm(mail, turn) == P:
             tile = read(mail, turn)
@@ -110,17 +116,24 @@ def produce_tokens(
             _copy_rows(mail, ring, turn, step, tile, either(own, shared, gemms)[P], strides, TILING)
             step += gl.cdiv(either(own, shared, gemms)[P].inputs, TILING.block_k)
             turn += 1
+    meet(TILING)
 
 
 @gluon.jit
 def _source_rows(
-    mail: Mailbox, turn: gl.tensor, tile: WorkTile, gemm: Gemm, INDEX: gl.constexpr, LAYOUT: gl.constexpr
+    mail: Mailbox,
+    turn: gl.tensor,
+    tile: WorkTile,
+    gemm: Gemm,
+    FIRST: gl.constexpr,
+    COUNT: gl.constexpr,
+    LAYOUT: gl.constexpr,
 ) -> gl.tensor:
-    """A chunk's input rows. Past the tile's end the last row repeats, which needs no mask and is never stored."""
+    """The input rows. Past the tile's end the last row repeats, which needs no mask and is never stored."""
     if gemm.fusion.gather:
-        rows = mail.sources.index((turn & 1) * (mail.sources.shape[0] // 2) + INDEX).load(LAYOUT)
+        rows = mail.sources.index(turn & 1).slice(FIRST, COUNT).load(LAYOUT)
     else:
-        rows = tile.first_row + gl.minimum(INDEX * CHUNK + gl.arange(0, CHUNK, LAYOUT), tile.rows - 1)
+        rows = tile.first_row + gl.minimum(FIRST + gl.arange(0, COUNT, LAYOUT), tile.rows - 1)
     return rows
 
 
@@ -142,24 +155,23 @@ def _copy_rows(
     column = gl.arange(0, TILING.block_k, gl.SliceLayout(0, COPY))[None, :]
     in_line = column // UNIT % 8  # a thread's place in a 128-byte line
     rest = column // (8 * UNIT) * (8 * UNIT) + column % UNIT  # the same for every thread
-    starts, scale_starts = (), ()  # starts count 16-byte units, so that one register reaches 32 GiB
+    starts = ()  # starts count 16-byte units, so that one register reaches 32 GiB
     for chunk in gl.static_range(CHUNKS):
-        rows = _source_rows(mail, turn, tile, gemm, chunk, gl.SliceLayout(1, COPY))[:, None]
+        rows = _source_rows(mail, turn, tile, gemm, chunk * CHUNK, CHUNK, gl.SliceLayout(1, COPY))[:, None]
         starts += (opaque(rows * (gemm.x_stride // UNIT) + in_line),)
-        if gemm.x_scale is not None:
-            scale_starts += (_source_rows(mail, turn, tile, gemm, chunk, SCALES) * scale_strides[0],)
+    if gemm.x_scale is not None:
+        scale_starts = _source_rows(mail, turn, tile, gemm, 0, CHUNKS * CHUNK, SCALES) * scale_strides[0]
 
     for k in range(gl.cdiv(gemm.inputs, TILING.block_k)):
         stage = await_empty(ring, step + k)
         inside = column < gemm.inputs - k * TILING.block_k
+        if gemm.x_scale is not None:
+            async_load(ring.token_scales.index(stage), gemm.x_scale + k * scale_strides[1] + scale_starts)
         for chunk in gl.static_range(CHUNKS):
-            if chunk * CHUNK < tile.rows:
+            if chunk == 0 or chunk * CHUNK < tile.rows:
                 for term in gl.static_range(gl.constexpr(gemm.fusion.terms_in)):
                     along = (term * gemm.inputs + k * TILING.block_k) // UNIT
                     source = gemm.x + (starts[chunk] + along).to(gl.int64) * UNIT + rest
                     source = gl.max_contiguous(gl.multiple_of(source, [16, 16]), [1, UNIT])
                     async_load(tokens_in(ring, stage, chunk * CHUNK, CHUNK, term), source, inside)
-                if gemm.x_scale is not None:
-                    scales = gemm.x_scale + (scale_starts[chunk] + k * scale_strides[1])
-                    async_load(ring.token_scales.index(stage).slice(chunk * CHUNK, CHUNK), scales)
         arrive_after_copies(ring.full.index(stage))

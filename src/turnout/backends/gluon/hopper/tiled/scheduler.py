@@ -3,11 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ....common.pdl import await_previous
 from ...intrinsics import LANES, either
 from ...operands import FlatMatrix, as_factor
-from ...tiled.queue import count_row_tiles, count_shared_tiles, locate, take_ticket
+from ...tiled.queue import count_row_tiles, count_shared_tiles, locate
 from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, count, is_shared
 from ..pipeline.mailbox import await_signal, post, signal
+from ..pipeline.pairs import common_ticket, meet, own_rows
 from ..pipeline.records import HALF_N, Mailbox
 
 FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
@@ -15,22 +17,33 @@ FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
 
 @gluon.jit
 def schedule(
-    mail: Mailbox, gemms: gl.tuple, shared: gl.tuple, work: Worklist, ROW_FACTOR: gl.constexpr, TILING: gl.constexpr
+    mail: Mailbox,
+    gemms: gl.tuple,
+    shared: gl.tuple,
+    work: Worklist,
+    ROW_FACTOR: gl.constexpr,
+    TILING: gl.constexpr,
+    BESIDE: gl.constexpr,
 ) -> None:
     CHUNKS: gl.constexpr = TILING.block_ms[-1] // CHUNK
     CODEC: gl.constexpr = gl.constexpr(TILING.codec)
-    ticket = take_ticket(work)
-    row_tiles = count_row_tiles(work, CHUNKS)
+    SPAN: gl.constexpr = CHUNKS * TILING.blocks
+    meet(TILING)
+    await_previous(not BESIDE)  # for all roles, as the others touch nothing until a tile is posted
+    ticket = common_ticket(mail, 0, work, TILING)
+    row_tiles = count_row_tiles(work, SPAN)
 
     turn, begin, pending = 0, 0, -1  # pending: the expert whose count waits for the tile of the turn before
     for P in gl.static_range(count(gemms.type)):
         if gemms[P].fusion.with_shared:
-            begin += count_shared_tiles(work, shared[P], CHUNKS, HALF_N)
+            begin += count_shared_tiles(work, shared[P], SPAN, HALF_N)
         end = begin + row_tiles * column_tiles(gemms[P], HALF_N)
         while ticket < end:
             tile = locate(
-                work, ticket - begin, gemms[P], P, CHUNKS, HALF_N, shared[P] if gemms[P].fusion.with_shared else None
+                *(work, ticket - begin, gemms[P], P, SPAN, HALF_N, TILING.fills),
+                shared[P] if gemms[P].fusion.with_shared else None,
             )
+            tile = own_rows(tile, TILING)
             post(mail, turn, tile)
             _describe(
                 mail, turn, tile, either(is_shared(tile, work), shared, gemms)[P], work, CHUNKS, ROW_FACTOR, CODEC
@@ -38,11 +51,12 @@ def schedule(
             _retire(mail, turn - 1, work, pending)
             pending = tile.expert if count(gemms.type) > P + 1 else gl.to_tensor(-1)
             await_signal(mail.wanted, turn)  # an earlier ticket could keep work from an idle block
-            ticket = take_ticket(work)
             turn += 1
+            ticket = common_ticket(mail, turn, work, TILING)
         begin = end
     post(mail, turn, WorkTile(count(gemms.type), 0, 0, 0, 0, 0))
     _retire(mail, turn - 1, work, pending)
+    meet(TILING)
 
 
 @gluon.jit
@@ -82,7 +96,7 @@ def _describe(
         _describe_half(mail, 2 * slot, expert, tile.column, gemm.low, gemm, ROW_FACTOR, CODEC)
         _describe_half(mail, 2 * slot + 1, expert, second, gemm.high, gemm, ROW_FACTOR, CODEC)
     for chunk in gl.static_range(len(routes)):
-        mail.sources.index(slot * CHUNKS + chunk).store(routes[chunk] // work.per_input_row)
+        mail.sources.index(slot).slice(chunk * CHUNK, CHUNK).store(routes[chunk] // work.per_input_row)
     if gemm.x_factor is not None:
         factors = ()
         for chunk in gl.static_range(CHUNKS):
