@@ -33,13 +33,13 @@ LOAD = "@%p1 cp.async.bulk.tensor.3d.shared::{}.global.mbarrier::complete_tx::by
 
 
 @pytest.mark.parametrize("space", ["cta", "cluster"])
-def test_a_noted_load_goes_to_both_blocks_of_a_cluster(space):
-    plain = LOAD.format(space, "", "")
-    paired = rewrites.pair_blocks(f".reqntid 384\n{NOTE}{plain}\n{plain}")
-    assert paired.split("\n") == [
-        *(".reqnctapercluster 2", ".reqntid 384", ""),
-        *(LOAD.format("cluster", ".multicast::cluster", ", 3"), plain),
-    ]
+def test_every_load_of_a_pair_goes_to_both_blocks(space):
+    """A box of input-major weights takes two instructions. If one block missed either, it would wait for ever."""
+    plain, shared = LOAD.format(space, "", ""), LOAD.format("cluster", ".multicast::cluster", ", 3")
+    alone = f".reqntid 384\n{plain}\n{plain}\n"
+    assert rewrites.pair_blocks(alone) == alone
+    paired = rewrites.pair_blocks(f"{alone}{NOTE}st.shared.b32 [%r1], %r2;")
+    assert paired.splitlines()[:4] == [".reqnctapercluster 2", ".reqntid 384", shared, shared]
 
 
 def test_a_noted_arrival_is_repeated_in_the_other_block():

@@ -127,8 +127,8 @@ def inspect(launch, gpu):
         ptx = compile_for(launch, gpu).asm["ptx"]
         if "L2::cache_hint" not in ptx:
             found.append("loads weights with no eviction policy")
-        if ("multicast" in ptx) != (argument(launch, "TILING").blocks == 2):
-            found.append("shares weights between blocks that are no pair, or not between those that are")
+        if ptx.count("multicast") != (argument(launch, "TILING").blocks - 1) * ptx.count("cp.async.bulk"):
+            found.append("does not send a pair's every load, and no other, to both blocks")
         if any(f"m64n{width}k" not in ptx for width in {96, 160}.intersection(argument(launch, "TILING").block_ms)):
             found.append("multiplies a tile in pieces")
     return found

@@ -19,9 +19,10 @@ _NOTED_LOAD = re.compile(r" L2 policy (%rd\d+)(.*?cp\.async\.bulk\.tensor\S+comp
 _NOTED_PIECES = re.compile(r"// first piece.*?// last piece", re.DOTALL)
 _NOTED_BOTH = re.compile(
     r"// in both blocks((?:(?!\bbra\b|// in both).)*?)"
-    r"((?:@\S+ )?(?:cp\.async\.bulk|mbarrier\.arrive|st\.shared)\S+)\s+([^;]*);",
+    r"((?:@\S+ )?(?:mbarrier\.arrive|st\.shared)\S+)\s+([^;]*);",
     re.DOTALL,
 )
+_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\S+)( [^;]*);")
 _WGMMA = re.compile(r"(?P<head>wgmma\.mma_async\S+?n)(?P<width>\d+)(?P<kind>k\S+) \{(?P<sums>.*?)\}(?P<operands>.*;)")
 
 
@@ -46,7 +47,7 @@ def note_policy(policy: gl.tensor) -> None:
 
 @gluon.jit
 def note_both_blocks() -> None:
-    """For the next TMA load, store to shared memory or arrival at a barrier."""
+    """For the next store to shared memory, or arrival at a barrier. In such a kernel, every TMA load goes to both."""
     run("// in both blocks")
 
 
@@ -90,13 +91,14 @@ def pair_blocks(ptx: str) -> str:
     paired, count = _NOTED_BOTH.subn(lambda noted: noted[1] + _in_both_blocks(noted[2], noted[3]), ptx)
     if count != ptx.count("// in both blocks"):
         raise RuntimeError("This Triton's PTX for a pair of blocks is not what Turnout can rewrite")
-    return paired.replace(".reqntid", ".reqnctapercluster 2\n.reqntid") if count else ptx
+    if not count:
+        return ptx
+    paired = _LOAD.sub(r"\1.shared::cluster\2.multicast::cluster\3, 3;", paired)  # a box may take several
+    return paired.replace(".reqntid", ".reqnctapercluster 2\n.reqntid")
 
 
 def _in_both_blocks(name: str, operands: str) -> str:
-    remote = re.sub(r"\.shared(::cta|::cluster)?", ".shared::cluster", name)
-    if "cp.async.bulk" in name:
-        return f"{remote}.multicast::cluster {operands}, 3;"
+    remote = re.sub(r"\.shared(::cta)?", ".shared::cluster", name)
     left, address, right = re.split(r"\[\s*([%\w]+)", operands)
     return f"""{name} {operands};
 {{ .reg .b32 other, there; mov.u32 other, %cluster_ctarank; xor.b32 other, other, 1; mov.u32 there, {address};

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from .....device import Gpu
 from .....weights import Rows
 from ....common.launch import launch
-from ....common.pdl import await_previous, chained, is_last_program, pass_on, release_fenced, release_next
+from ....common.pdl import await_previous, chained, release_fenced
 from ...formats import DECODERS, codec_of
 from ...inputs import is_input_major
 from ...tiled import Chain, Crowd
@@ -100,19 +100,17 @@ def _run_roles(
     ring = allocate_ring(weights, weight_scales, DTYPE, gemms[count(gemms.type) - 1].fusion.terms_in, TILING)
     mail = allocate_mailbox(TILING.block_ms[-1] // CHUNK)
     row_max = gl.allocate_shared_memory(gl.float32, [2, HALF_N], PLAIN)
-    if BESIDE:  # the launch before has passed on all that this one reads, and its blocks leave as its queue empties
-        release_fenced(True)
-    elif is_last_program():
-        pass_on(True)  # combine reads the plan early
-    else:
-        release_next(True)
+    # BESIDE, the launch before has passed on all that this one reads, and its blocks leave as its queue empties.
+    # The wait must come before the roles part: in the scheduler alone, it gave wrong rows on a GPU that was shared.
+    await_previous(not BESIDE)
+    release_fenced(True)  # combine reads the plan early
     gl.warp_specialize(
         [
             (consume_tiles, (mail, ring, gemms, shared, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(0))),
             (consume_tiles, (mail, ring, gemms, shared, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(1))),
             (produce_tokens, (mail, ring, gemms, scale_strides, shared, shared_strides, work, TILING)),
             (produce_weights, (mail, ring, gemms, descriptors, shared, shared_descriptors, work, LOAD_SCALES, TILING)),
-            (schedule, (mail, gemms, shared, work, ROW_FACTOR, TILING, BESIDE)),
+            (schedule, (mail, gemms, shared, work, ROW_FACTOR, TILING)),
         ],
         [4, 2, 1, 1],
         [232, 40, 40, 40],

@@ -9,7 +9,7 @@ from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile, column_tiles, coun
 from ..pipeline.mailbox import await_gemm, await_signal, read, signal
 from ..pipeline.pairs import meet, rank_in_pair
 from ..pipeline.records import HALF_N, Mailbox, Ring
-from ..pipeline.rewrites import make_policy, note_both_blocks, note_policy
+from ..pipeline.rewrites import make_policy, note_policy
 from ..pipeline.ring import await_empty, stage_of, tokens_in
 
 BURST_ROWS = gl.constexpr(64)  # wider tiles are bound by the tensor cores, and need every stage in flight
@@ -77,8 +77,6 @@ def _copy_weights(
                 target = reinterpret(ring.weights.index(2 * stage + half), BOX.element_ty, BOX.shape, LAYOUT)
                 if TILING.blocks == 1 or rank_in_pair() == half:
                     note_policy(policy)
-                    if TILING.blocks == 2:
-                        note_both_blocks()
                     tma_load(descriptors[half], corner, ring.full.index(stage), target)
         for k in range(first, end):
             stage = stage_of(ring, step + k)

@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....common.pdl import await_previous
 from ...intrinsics import LANES, either
 from ...operands import FlatMatrix, as_factor
 from ...tiled.queue import count_row_tiles, count_shared_tiles, locate
@@ -17,19 +16,12 @@ FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
 
 @gluon.jit
 def schedule(
-    mail: Mailbox,
-    gemms: gl.tuple,
-    shared: gl.tuple,
-    work: Worklist,
-    ROW_FACTOR: gl.constexpr,
-    TILING: gl.constexpr,
-    BESIDE: gl.constexpr,
+    mail: Mailbox, gemms: gl.tuple, shared: gl.tuple, work: Worklist, ROW_FACTOR: gl.constexpr, TILING: gl.constexpr
 ) -> None:
     CHUNKS: gl.constexpr = TILING.block_ms[-1] // CHUNK
     CODEC: gl.constexpr = gl.constexpr(TILING.codec)
     SPAN: gl.constexpr = CHUNKS * TILING.blocks
     meet(TILING)
-    await_previous(not BESIDE)  # for all roles, as the others touch nothing until a tile is posted
     ticket = common_ticket(mail, 0, work, TILING)
     row_tiles = count_row_tiles(work, SPAN)
 
