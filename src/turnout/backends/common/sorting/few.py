@@ -31,7 +31,9 @@ def sort_few_routes(
 ) -> None:
     """A query asks how many routes precede a key. There is one for each route, and then one for each offset."""
     pass_on(PDL)
-    if is_last_program():  # which is there for that alone
+    if out.zero is not None:
+        fill(out.zero, zeros, 0, 512)
+    if is_last_program():  # which pays for the fence, and so has no queries
         return
     K: tl.constexpr = SIZES.top_k
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
@@ -49,8 +51,6 @@ def sort_few_routes(
     preceding = count_positive(key.to(tl.float32)[None, :] - keys.to(tl.float32)[:, None])
     store_rows(out, query, preceding, key // TILE, expert < 0, SIZES.local)
     tl.store(out.offsets + expert, preceding, (expert >= 0) & (expert <= SIZES.local))
-    if out.zero is not None:
-        fill(out.zero, zeros, 0, 512)
 
 
 def sort_few(job: Job, zero: torch.Tensor | None, tile: int, warps: int, pdl: bool) -> Plan:
