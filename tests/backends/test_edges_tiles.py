@@ -304,3 +304,14 @@ def test_weight_gradient(dtype, height, width, device):
     training.wgrad(left, right, plan, out, GPU)
     expected = torch.stack([left.double().where(ids == expert, 0).T @ right.double() for expert in range(3)])
     testing.assert_rows_close(out.flatten(1), expected.flatten(1), limit=1e-4)
+
+
+@pytest.mark.parametrize("backend", GLUON_BACKENDS)
+def test_a_row_has_the_same_bits_in_tiles_of_any_width(backend, device):
+    """With an odd count of FP8 blocks, which Ampere's narrower tiles would take two at a time."""
+    weight = testing.random_weight(1, 128, 384, format="fp8_block", device=device)
+    x, results = testing.random_rows(64, 384, device=device), []
+    for rows in 20, 64:
+        ends = torch.tensor([rows], dtype=torch.int32, device=device)
+        results.append(turnout.grouped_mm(x, weight, ends=ends, out_dtype=FP32, backend=backend)[:20])
+    assert torch.equal(*results)

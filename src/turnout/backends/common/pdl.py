@@ -40,22 +40,9 @@ def release_next(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pass_on(PDL: tl.constexpr) -> None:
-    """Awaits the kernel before, and then releases the next, which may read at once what the earlier ones wrote.
-
-    The next starts once every program has released it. So only the last waits first, and pays for the fence.
-    """
-    if PDL:
-        if is_last_program():
-            await_previous(PDL)
-            release_fenced(PDL)
-        else:
-            release_next(PDL)
-            await_previous(PDL)
-
-
-@triton.jit
-def is_last_program() -> tl.tensor:
-    return tl.program_id(0) == tl.num_programs(0) - 1
+    """Awaits the kernel before, and then releases the next, which may read at once what the earlier ones wrote."""
+    await_previous(PDL)
+    release_fenced(PDL)
 
 
 @triton.jit

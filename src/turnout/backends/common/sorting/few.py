@@ -7,7 +7,7 @@ import triton.language as tl
 from ....schedule import Plan
 from ..launch import launch
 from ..padding import width
-from ..pdl import is_last_program, pass_on
+from ..pdl import pass_on
 from ..routing import RoutingArgs, register_budget, route_tokens
 from .bins import Job, Sorted, Source, allocate, bins_of, load_bins, store_rows
 from .primitives import count_positive, fill
@@ -31,10 +31,6 @@ def sort_few_routes(
 ) -> None:
     """A query asks how many routes precede a key. There is one for each route, and then one for each offset."""
     pass_on(PDL)
-    if out.zero is not None:
-        fill(out.zero, zeros, 0, 512)
-    if is_last_program():  # which pays for the fence, and so has no queries
-        return
     K: tl.constexpr = SIZES.top_k
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     if ROUTER is not None:
@@ -51,11 +47,13 @@ def sort_few_routes(
     preceding = count_positive(key.to(tl.float32)[None, :] - keys.to(tl.float32)[:, None])
     store_rows(out, query, preceding, key // TILE, expert < 0, SIZES.local)
     tl.store(out.offsets + expert, preceding, (expert >= 0) & (expert <= SIZES.local))
+    if out.zero is not None:
+        fill(out.zero, zeros, 0, 512)
 
 
 def sort_few(job: Job, zero: torch.Tensor | None, tile: int, warps: int, pdl: bool) -> Plan:
     out, zeros = allocate(job, zero)
-    programs = (job.tokens * job.sizes.top_k + job.sizes.local) // _QUERIES + 2
+    programs = (job.tokens * job.sizes.top_k + job.sizes.local) // _QUERIES + 1
     args = (*job, out, zeros, tile, _QUERIES, pdl)
     launch(sort_few_routes, programs, *args, num_warps=warps, maxnreg=register_budget(job.gate, warps), launch_pdl=pdl)
     return Plan(out.offsets, out.routes, out.rows)

@@ -119,7 +119,7 @@ def forward(layer: Layer) -> None:
     few = expected_experts(layer, int(tokens)) * intermediate / STRIP + shared_strips <= 2 * gpu.multiprocessors
     launch(
         streamed_up,
-        shared_strips + min(local, tokens * top_k) * intermediate // STRIP + 1,
+        shared_strips + min(local, tokens * top_k) * intermediate // STRIP,
         *(as_bytes(x), x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
         *(routed.gate, routed.up, active, routed.between, factors, routed.table, tokens, *routed.constants, pdl),
         *(shared.gate, shared.up, shared.between, shared.table, *shared.constants),

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.activations import activate, activate_ungated
-from ...common.pdl import await_previous, is_last_program, pass_on, release_next
+from ...common.pdl import await_previous, pass_on, release_next
 from ...common.strided import Strided
 from ..fragments import ITEM_K, STRIP, along, item_numbers, operand_layout, per_item, sums_layout
 from ..operands import FlatMatrix, as_factor, load_bias, load_row_terms
@@ -59,8 +59,6 @@ def streamed_up(
     first_output = program % STRIPS * STRIP
     strip = first_output, _outputs_from(first_output)
     pass_on(PDL)  # down reads the list of experts early
-    if is_last_program():  # which is there for that alone
-        return
     entry = gl.load(active.entries + 1 + program // STRIPS)
     if entry == 0:
         return

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from .....device import Gpu
 from .....weights import Rows
 from ....common.launch import launch
-from ....common.pdl import await_previous, chained, release_fenced
+from ....common.pdl import await_previous, chained, pass_on, release_fenced
 from ...formats import DECODERS, codec_of
 from ...inputs import is_input_major
 from ...tiled import Chain, Crowd
@@ -100,10 +100,10 @@ def _run_roles(
     ring = allocate_ring(weights, weight_scales, DTYPE, gemms[count(gemms.type) - 1].fusion.terms_in, TILING)
     mail = allocate_mailbox(TILING.block_ms[-1] // CHUNK)
     row_max = gl.allocate_shared_memory(gl.float32, [2, HALF_N], PLAIN)
-    # BESIDE, the launch before has passed on all that this one reads, and its blocks leave as its queue empties.
-    # The wait must come before the roles part: in the scheduler alone, it gave wrong rows on a GPU that was shared.
-    await_previous(not BESIDE)
-    release_fenced(True)  # combine reads the plan early
+    if BESIDE:  # the launch before has passed on all that this one reads, and its blocks leave as its queue empties
+        release_fenced(True)
+    else:
+        pass_on(True)  # combine reads the plan early
     gl.warp_specialize(
         [
             (consume_tiles, (mail, ring, gemms, shared, work, row_max, MULTIPLY, DECODE, TILING, gl.constexpr(0))),
