@@ -159,6 +159,7 @@ GLUON_CASES = [
     Case("fp8", "fp8_block", sizes=(0, 512, 512), gain=0.02),
     Case("biased", experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
     Case("biased-high", experts={"bias": True}, options=HIGH),
+    Case("partial_turn", sizes=(0, 320, 192), gain=0.02),
     *(replace(plain(format, "hopper"), name=f"{format}-high", options=HIGH, gain=0.02) for format in FORMATS[:3]),
 ]
 EACH_WIDTH = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 2700]
@@ -215,7 +216,7 @@ def test_those_are_all_the_ampere_tilings():
             ampere.forward(layer_of(*problem_with(case, counts, META, "ampere"), GPUS[86]))
         chosen |= {argument(each, "TILING") for each in launches if "tiled" in each.name}
     codecs = Codec(8), Codec(16, takes_fp8=True), Codec(2, lines=2)
-    assert chosen == {tiling(narrow, codec) for narrow in (False, True) for codec in codecs}
+    assert chosen == {tiling(*each) for each in product((False, True), codecs, [(128, 128), (128, 192)])}
     assert {width for each in chosen for width in each.block_ms} <= set(EACH_WIDTH)
 
 

@@ -106,7 +106,8 @@ def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklis
     weight, narrow = matrices[0].weight, crowd == "few"
     decoder, pdl = DECODERS[weight.format], chained(gpu)
     codec = replace(codec_of(weight, gemms[0].x.dtype), read_once=narrow)
-    first, second, chosen = _Product(gemms[0].inputs, codec), _Product(gemms[-1].inputs, codec), tiling(narrow, codec)
+    first, second = _Product(gemms[0].inputs, codec), _Product(gemms[-1].inputs, codec)
+    chosen = tiling(narrow, codec, (first.inputs, second.inputs))
     launch(
         ampere_tiled_gemm,
         chosen.resident_blocks(gpu),

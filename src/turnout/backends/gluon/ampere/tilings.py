@@ -29,10 +29,11 @@ class WarpTiling:
         return gpu.multiprocessors * min(by_registers, gpu.shared_bytes // self.shared_bytes)
 
 
-def tiling(narrow: bool, codec: Codec) -> WarpTiling:
+def tiling(narrow: bool, codec: Codec, inputs: tuple[int, int]) -> WarpTiling:
     """Registers set the limits: at 128 tokens some variants spill. Few tokens leave room for more weights in flight."""
     chunk, widths = (8, (8, 16, 32)) if narrow else (32, (32, 64, 96))
     if not (codec.lines or codec.takes_fp8):
-        return WarpTiling(chunk, widths, (128, 128, 128), 255, load_at=2)
+        tight = not narrow and any(size % 128 for size in inputs)  # a partial last turn's masks take registers
+        return WarpTiling(chunk, widths, (128, 128, 128), 255, load_at=3 if tight else 2)
     depths = 256, 256 if narrow and codec.lines else 128, 128
     return WarpTiling(chunk, widths, depths, 168 if narrow else 255, load_at=1)
