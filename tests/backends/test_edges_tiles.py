@@ -157,6 +157,7 @@ GLUON_CASES = [
     replace(plain("mxfp4", "hopper"), name="mxfp4-fp8", sizes=(0, 512, 512), options={"precision": "fp8"}, gain=0.02),
     Case("fp8-by_channel", "fp8_block", sizes=(0, 512, 512), experts={"block": (1, None)}, gain=0.02),
     Case("fp8", "fp8_block", sizes=(0, 512, 512), gain=0.02),
+    Case("fp8-odd_blocks", "fp8_block", sizes=(0, 384, 512), gain=0.02),
     Case("biased", experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
     Case("biased-high", experts={"bias": True}, options=HIGH),
     Case("partial_turn", sizes=(0, 320, 192), gain=0.02),
@@ -215,8 +216,8 @@ def test_those_are_all_the_ampere_tilings():
         with record() as launches:
             ampere.forward(layer_of(*problem_with(case, counts, META, "ampere"), GPUS[86]))
         chosen |= {argument(each, "TILING") for each in launches if "tiled" in each.name}
-    codecs = Codec(8), Codec(16, takes_fp8=True), Codec(2, lines=2)
-    assert chosen == {tiling(*each) for each in product((False, True), codecs, [(128, 128), (128, 192)])}
+    codecs = Codec(8), Codec(16, takes_fp8=True, block_scaled=True), Codec(2, lines=2)
+    assert chosen == {tiling(*each) for each in product((False, True), codecs, [(256, 256), (256, 320)])}
     assert {width for each in chosen for width in each.block_ms} <= set(EACH_WIDTH)
 
 

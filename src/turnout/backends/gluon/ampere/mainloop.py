@@ -17,13 +17,6 @@ from .tokens import Feed, copy_turn, open_feed
 from .units import first_unit, next_unit, times
 
 
-@gluon.constexpr_function
-def _items_in_a_turn(depth: int, inputs: int, block_scaled: bool) -> int:
-    """An item past the end would rescale the sums once more, so a row's bits would depend on its tile's width."""
-    items = depth // ITEM_K.value
-    return 1 if block_scaled and -(-inputs // ITEM_K.value) % items else items
-
-
 @gluon.jit
 def multiply(
     tile: WorkTile,
@@ -63,7 +56,7 @@ def _multiply(
 ) -> gl.tuple:
     CHUNKS: gl.constexpr = TILING.block_ms[I] // TILING.chunk
     CODEC: gl.constexpr = PRODUCT.codec
-    ITEMS: gl.constexpr = _items_in_a_turn(TILING.block_ks[I], PRODUCT.inputs, CODEC.block_scaled)
+    ITEMS: gl.constexpr = TILING.block_ks[I] // ITEM_K  # in a turn
     RESCALES: gl.constexpr = CODEC.block_scaled or CODEC.split_scales
     weights = _load_turn(tile, gemm, 0, ITEMS, LOAD, PRODUCT, TILING)
     feed = open_feed(tile, gemm, work, CHUNKS, TILING.chunk, 2 * ITEMS, CODEC.k_width)

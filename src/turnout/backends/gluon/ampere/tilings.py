@@ -36,4 +36,6 @@ def tiling(narrow: bool, codec: Codec, inputs: tuple[int, int]) -> WarpTiling:
         tight = not narrow and any(size % 128 for size in inputs)  # a partial last turn's masks take registers
         return WarpTiling(chunk, widths, (128, 128, 128), 255, load_at=3 if tight else 2)
     depths = 256, 256 if narrow and codec.lines else 128, 128
+    if codec.block_scaled and any(-(-size // 128) % 2 for size in inputs):
+        depths = 128, 128, 128  # a block past the end would rescale the sums, so a row's bits would depend on its tile
     return WarpTiling(chunk, widths, depths, 168 if narrow else 255, load_at=1)
