@@ -11,10 +11,11 @@ from .. import Layer
 from ..common.numerics import wide_dtype
 from . import streamed, tiled
 from .formats import codec_of
+from .fragments import ITEM_K
 from .tiled import TiledKernel
 
 _BYTES_PER_MICROSECOND = 24e3  # of a multiprocessor, while all read memory
-_DEPTH, _TILE_ROWS = 128, 256
+_DEPTH, _TILE_ROWS = ITEM_K.value, 256
 _ITEM_MICROSECONDS = {16: 0.16, 8: 0.2, 4: 0.11}  # by the weights' bits: a multiprocessor's, for a gate and an up item
 
 

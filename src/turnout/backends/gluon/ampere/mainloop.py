@@ -67,12 +67,12 @@ def _multiply(
     sums = ()
     for _ in gl.static_range(CHUNKS):
         sums += (zeros, zeros)
-    copy_turn(feed, 0, CHUNKS, PRODUCT.inputs)
+    copy_turn(feed, 0, PRODUCT.inputs)
 
     units = (first_unit(zeros), first_unit(zeros)) if RESCALES else ()
     for turn in range((PRODUCT.inputs + ITEMS * ITEM_K - 1) // (ITEMS * ITEM_K)):
         async_copy.wait_group(0)
-        copy_turn(feed, turn + 1, CHUNKS, PRODUCT.inputs)
+        copy_turn(feed, turn + 1, PRODUCT.inputs)
         items, tokens = weights, (token_operand(feed.buffers[0].index(turn & 1), 0, CODEC),)
         for step in gl.static_range(4 * ITEMS):
             changes = ()

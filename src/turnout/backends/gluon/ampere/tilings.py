@@ -1,9 +1,11 @@
 """The shapes of the tiled kernel's work. A warp takes whole strips of 16 weight rows, and all of a tile's tokens."""
 
 from dataclasses import dataclass
+from math import ceil
 
 from ....device import Gpu
 from ....formats.strips import STRIP
+from ..fragments import ITEM_K
 from ..operands import Codec
 
 _REGISTERS = 65536  # of a multiprocessor
@@ -33,9 +35,9 @@ def tiling(narrow: bool, codec: Codec, inputs: tuple[int, int]) -> WarpTiling:
     """Registers set the limits: at 128 tokens some variants spill. Few tokens leave room for more weights in flight."""
     chunk, widths = (8, (8, 16, 32)) if narrow else (32, (32, 64, 96))
     if not (codec.lines or codec.takes_fp8):
-        tight = not narrow and any(size % 128 for size in inputs)  # a partial last turn's masks take registers
+        tight = not narrow and any(size % ITEM_K.value for size in inputs)  # a partial last turn's masks take registers
         return WarpTiling(chunk, widths, (128, 128, 128), 255, load_at=3 if tight else 2)
     depths = 256, 256 if narrow and codec.lines else 128, 128
-    if codec.block_scaled and any(-(-size // 128) % 2 for size in inputs):
+    if codec.block_scaled and any(ceil(size / ITEM_K.value) % 2 for size in inputs):
         depths = 128, 128, 128  # a block past the end would rescale the sums, so a row's bits would depend on its tile
     return WarpTiling(chunk, widths, depths, 168 if narrow else 255, load_at=1)

@@ -64,8 +64,9 @@ def open_feed(
 
 
 @gluon.jit
-def copy_turn(feed: Feed, turn: gl.tensor, CHUNKS: gl.constexpr, INPUTS: gl.constexpr) -> None:
+def copy_turn(feed: Feed, turn: gl.tensor, INPUTS: gl.constexpr) -> None:
     """Past the inputs' end it is zeros."""
+    CHUNKS: gl.constexpr = len(feed.starts)
     GRANULES: gl.constexpr = len(feed.buffers) // CHUNKS
     column = gl.arange(0, GRANULE, gl.SliceLayout(0, feed.starts[0].type.layout))[None, :]
     for chunk in gl.static_range(CHUNKS):
