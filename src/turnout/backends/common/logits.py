@@ -176,8 +176,10 @@ def _tile(x: torch.Tensor, weight: torch.Tensor, batch_invariant: bool, gpu: Gpu
     tokens, is_one_term = _MOST_SPLIT if batch_invariant else x.shape[0], x.dtype == weight.dtype and x.itemsize == 2
     widest = _WIDE_TILE if is_one_term and (gpu is None or gpu.capability in (90, 100)) else TILES[_MOST_SPLIT]
     tile = next((tile for most, tile in TILES.items() if tokens <= most), widest)
-    if not is_one_term:
-        tile = replace(tile, depth=32 if x.itemsize == 4 else tile.depth // 2)  # each term takes registers
+    if x.itemsize == 4:  # each term takes registers
+        tile = replace(tile, tokens=min(tile.tokens, 32), depth=32)
+    elif not is_one_term:
+        tile = replace(tile, depth=tile.depth // 2)
     stage_bytes = tile.depth * (tile.experts * weight.itemsize + tile.tokens * x.itemsize)
     return tile if gpu is None else replace(tile, stages=min(tile.stages, gpu.shared_bytes // stage_bytes))
 
