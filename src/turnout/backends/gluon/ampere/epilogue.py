@@ -7,6 +7,7 @@ from ...common.activations import activate, activate_ungated
 from ..operands import as_factor, load_row_terms
 from ..tiled.queue import routes_of
 from ..tiled.records import Gemm, Worklist, WorkTile
+from .tilings import HALF_N
 from .tokens import rows_layout, source_rows
 
 
@@ -22,8 +23,8 @@ def finish(
 ) -> None:
     """`sums` has the low and the high half of each chunk, as [outputs, tokens]."""
     CODEC: gl.constexpr = PRODUCT.codec
-    low = tile.column + gl.arange(0, TILING.half_n, gl.SliceLayout(1, sums[0].type.layout))[:, None]
-    high = low + (0 if gemm.fusion.gated else TILING.half_n)
+    low = tile.column + gl.arange(0, HALF_N, gl.SliceLayout(1, sums[0].type.layout))[:, None]
+    high = low + (0 if gemm.fusion.gated else HALF_N)
     terms = (
         load_row_terms(gemm.low, tile.expert, gl.minimum(low, gemm.outputs - 1), PRODUCT.inputs, ROW_FACTOR, CODEC),
         load_row_terms(gemm.high, tile.expert, gl.minimum(high, gemm.outputs - 1), PRODUCT.inputs, ROW_FACTOR, CODEC),

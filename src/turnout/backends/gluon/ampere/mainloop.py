@@ -8,11 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from ..fragments import ITEM_K, STRIP, sums_layout
+from ..fragments import ITEM_K, STRIP, item_numbers
 from ..intrinsics import load_acquire, run
 from ..operands import FlatMatrix
 from ..tiled.records import Gemm, Worklist, WorkTile
 from .fragments import product_layout, token_operand, weight_operands
+from .tilings import HALF_N
 from .tokens import Feed, copy_turn, open_feed
 from .units import first_unit, next_unit, times
 
@@ -58,12 +59,12 @@ def _multiply(
     CODEC: gl.constexpr = PRODUCT.codec
     ITEMS: gl.constexpr = TILING.block_ks[I] // ITEM_K  # in a turn
     RESCALES: gl.constexpr = CODEC.block_scaled or CODEC.split_scales
-    weights = _load_turn(tile, gemm, 0, ITEMS, LOAD, PRODUCT, TILING)
+    weights = _load_turn(tile, gemm, 0, ITEMS, LOAD, PRODUCT)
     feed = open_feed(tile, gemm, work, CHUNKS, TILING.chunk, 2 * ITEMS, CODEC.k_width)
     if awaited is not None:
         while load_acquire(work.counters + 1 + tile.expert) < awaited:
             pass
-    zeros = gl.full([TILING.half_n, TILING.chunk], 0, gl.float32, product_layout(gl.num_warps()))
+    zeros = gl.full([HALF_N, TILING.chunk], 0, gl.float32, product_layout(gl.num_warps()))
     sums = ()
     for _ in gl.static_range(CHUNKS):
         sums += (zeros, zeros)
@@ -81,7 +82,7 @@ def _multiply(
                 changes = units[0].change, units[1].change
             operands = weight_operands(items[step // 4], step % 4, gemm.x.dtype.element_ty, DECODE, CODEC)
             if step == TILING.load_at:  # all go at once, as a turn begins by waiting for every load
-                weights = _load_turn(tile, gemm, (turn + 1) * ITEMS, ITEMS, LOAD, PRODUCT, TILING)
+                weights = _load_turn(tile, gemm, (turn + 1) * ITEMS, ITEMS, LOAD, PRODUCT)
             sums, tokens = _add_step(sums, changes, operands, tokens, feed, turn, step, PRODUCT)
     async_copy.wait_group(0)  # the last copy writes zeros, and the epilogue takes over its memory
     return times(sums, (units[0].size, units[1].size)) if RESCALES else sums
@@ -117,20 +118,13 @@ def _add_step(
 
 @gluon.jit
 def _load_turn(
-    tile: WorkTile,
-    gemm: Gemm,
-    first: gl.tensor,
-    ITEMS: gl.constexpr,
-    LOAD: gl.constexpr,
-    PRODUCT: gl.constexpr,
-    TILING: gl.constexpr,
+    tile: WorkTile, gemm: Gemm, first: gl.tensor, ITEMS: gl.constexpr, LOAD: gl.constexpr, PRODUCT: gl.constexpr
 ) -> gl.tuple:
     """The low and the high half of each item from `first` on."""
-    STRIPS: gl.constexpr = TILING.half_n // STRIP
-    items, second = (), tile.column + (0 if gemm.fusion.gated else TILING.half_n)
+    items, second = (), tile.column + (0 if gemm.fusion.gated else HALF_N)
     for i in gl.static_range(ITEMS):
-        low = _load_half(gemm.low, tile.expert, tile.column, gemm.outputs, first + i, LOAD, PRODUCT, STRIPS)
-        items += ((low, _load_half(gemm.high, tile.expert, second, gemm.outputs, first + i, LOAD, PRODUCT, STRIPS)),)
+        low = _load_half(gemm.low, tile.expert, tile.column, gemm.outputs, first + i, LOAD, PRODUCT)
+        items += ((low, _load_half(gemm.high, tile.expert, second, gemm.outputs, first + i, LOAD, PRODUCT)),)
     return items
 
 
@@ -143,10 +137,9 @@ def _load_half(
     block: gl.tensor,
     LOAD: gl.constexpr,
     PRODUCT: gl.constexpr,
-    STRIPS: gl.constexpr,
 ) -> gl.tuple:
     """Past the matrix's end its last strip repeats."""
-    strip = gl.arange(0, STRIPS, gl.SliceLayout(1, gl.SliceLayout(2, sums_layout(gl.num_warps()))))
+    strip = item_numbers()
     output, block = gl.minimum(column + strip * STRIP, outputs - STRIP), block + 0 * strip
     live = block * ITEM_K < PRODUCT.inputs
     return LOAD(matrix, expert + 0 * strip, output, block, live, PRODUCT.inputs, gl.constexpr(PRODUCT.codec))

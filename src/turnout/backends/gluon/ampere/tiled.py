@@ -21,7 +21,7 @@ from ..tiled.queue import count_row_tiles, locate, take_ticket
 from ..tiled.records import CHUNK, Gemm, Worklist, column_tiles, count
 from .epilogue import finish
 from .mainloop import multiply
-from .tilings import tiling
+from .tilings import HALF_N, WARPS, tiling
 
 FEW_ROWS, TAKES_SHARED = 16, False
 STEP_MICROSECONDS = {16: 1.2, 8: 1.2, 4: 0.7}
@@ -86,13 +86,12 @@ def _run_queue(
     TILING: gl.constexpr,
 ) -> None:
     CHUNKS: gl.constexpr = TILING.block_ms[-1] // CHUNK
-    HALF: gl.constexpr = TILING.half_n
     ticket, row_tiles, begin = take_ticket(work), count_row_tiles(work, CHUNKS), 0
     for P in gl.static_range(count(gemms.type)):
-        end = begin + row_tiles * column_tiles(gemms[P], HALF)
+        end = begin + row_tiles * column_tiles(gemms[P], HALF_N)
         while ticket < end:
-            tile = locate(work, ticket - begin, gemms[P], P, CHUNKS, HALF)
-            awaited = tile.siblings * column_tiles(gemms[0], HALF) if P else None
+            tile = locate(work, ticket - begin, gemms[P], P, CHUNKS, HALF_N)
+            awaited = tile.siblings * column_tiles(gemms[0], HALF_N) if P else None
             sums = multiply(tile, gemms[P], work, awaited, LOAD, DECODE, SECOND if P else FIRST, TILING, 0)
             finish(sums, tile, gemms[P], work, ROW_FACTOR, SECOND if P else FIRST, TILING)
             if count(gemms.type) > P + 1:
@@ -113,7 +112,7 @@ def run_gemms(gemms: tuple[Gemm, ...], matrices: tuple[Rows, ...], work: Worklis
         chosen.resident_blocks(gpu),
         *(gemms, tuple(work[:4]), *work[4:]),
         *(decoder.load_item, decoder.decode, decoder.row_factor, first, second, chosen, pdl),
-        num_warps=chosen.num_warps,
+        num_warps=WARPS,
         maxnreg=chosen.maxnreg,
         launch_pdl=pdl,
     )

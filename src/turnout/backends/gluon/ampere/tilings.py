@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from math import ceil
 
+from triton.experimental.gluon import language as gl
+
 from ....device import Gpu
 from ....formats.strips import STRIP
 from ..fragments import ITEM_K
 from ..operands import Codec
 
+WARPS = 4
+HALF_N = gl.constexpr(WARPS * STRIP)  # weight rows
 _REGISTERS = 65536  # of a multiprocessor
 
 
@@ -18,8 +22,6 @@ class WarpTiling:
     block_ks: tuple[int, ...]  # for each: the inputs of a turn
     maxnreg: int
     load_at: int  # the step of a turn at which the next turn's weights are asked for: once registers are free for them
-    num_warps: int = 4
-    half_n: int = 4 * STRIP  # weight rows
 
     @property
     def shared_bytes(self) -> int:
@@ -27,7 +29,7 @@ class WarpTiling:
 
     def resident_blocks(self, gpu: Gpu) -> int:
         """Several share a multiprocessor, so that one multiplies while another finds or finishes a tile."""
-        by_registers = _REGISTERS // (32 * self.num_warps * self.maxnreg)
+        by_registers = _REGISTERS // (32 * WARPS * self.maxnreg)
         return gpu.multiprocessors * min(by_registers, gpu.shared_bytes // self.shared_bytes)
 
 

@@ -10,6 +10,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from .....weights import Rows
 from ...intrinsics import LANES, async_load
 from ...operands import Codec
+from ...tiled import Crowd
 from ...tiled.records import Gemm
 from ..pipeline.accumulators import accumulator_layout
 from ..pipeline.dequant_loop import BLOCK_K, DECODED, DEPTH, multiply_decoded
@@ -29,7 +30,7 @@ mul.f32 pe, pe, $3; mul.f32 po, po, $3; mul.f32 qe, qe, $4; mul.f32 qo, qo, $4;
 cvt.rn.bf16x2.f32 $0, qe, pe; cvt.rn.bf16x2.f32 $1, qo, po; }""")
 
 
-def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
     return replace(DECODED, num_stages=3, together=1)
 
 

@@ -17,6 +17,7 @@ from ...formats.strips import join_eight, strip_scales
 from ...fragments import GRANULE, STRIP
 from ...intrinsics import async_load
 from ...operands import Codec
+from ...tiled import Crowd
 from ...tiled.records import Gemm
 from ..pipeline.dequant_loop import BLOCK_K, DECODED, DEPTH, multiply_decoded
 from ..pipeline.records import HALF_N, Ring, Tiling
@@ -49,7 +50,7 @@ mul.bf16x2 a, a, f; mul.bf16x2 b, b, f; mul.bf16x2 c, c, f; mul.bf16x2 d, d, f;
 mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$6, $7}}, d; }}""")
 
 
-def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
     return replace(DECODED, together=16)
 
 

@@ -7,6 +7,7 @@ import torch
 from .....weights import Rows
 from .... import Layer, Matmul, Numerics
 from ...operands import Codec
+from ...tiled import Crowd
 from ..pipeline.records import Tiling
 from . import dense, fp8_block, strips
 
@@ -16,7 +17,7 @@ class TileLoop(Protocol):
 
     def numerics(self, work: Layer | Matmul, narrow: bool) -> Numerics: ...
 
-    def tiling(self, narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling: ...
+    def tiling(self, crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling: ...
 
     def describe(self, rows: Rows, outputs: int, tiling: Tiling) -> Any:
         """The TMA descriptor of one half of a tile."""

@@ -12,6 +12,7 @@ from .....weights import Rows
 from .... import Layer, Matmul, Numerics
 from ...numerics import in_sixteen_bits
 from ...operands import Codec
+from ...tiled import Crowd
 from ..pipeline.accumulators import SHARE, by_token, piece_tokens, zero_sums
 from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.rewrites import begin_pieces, end_pieces
@@ -27,13 +28,11 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
     return in_sixteen_bits(work)
 
 
-def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
-    return _NARROW if narrow else _BIASED if biased else _WIDE
-
-
-def paired(tiling: Tiling) -> Tiling:
-    """For experts with many rows. A pair takes longer to learn of its next tile."""
-    return replace(tiling, blocks=2, burst=1, notice=6)
+def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+    chosen = _NARROW if crowd == "few" else _BIASED if biased else _WIDE
+    if crowd == "many":  # a pair takes longer to learn of its next tile
+        return replace(chosen, blocks=2, burst=1, notice=6)
+    return chosen
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:

@@ -10,6 +10,7 @@ from .... import Layer, Matmul, Numerics
 from ....common.numerics import outputs_dtype
 from ...intrinsics import LANES, async_load
 from ...operands import Codec, FlatMatrix
+from ...tiled import Crowd
 from ...tiled.records import Gemm
 from ..pipeline.accumulators import SHARE, accumulator_layout, by_token, piece_start, piece_tokens, zero_sums
 from ..pipeline.mailbox import PLAIN
@@ -29,10 +30,10 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
     return Numerics(FP8, FP8, outputs_dtype(work, torch.bfloat16), "block", 2 if work.precision == "high" else 1)
 
 
-def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
     if terms == 2:
         return _TWO_TERMS
-    return _NARROW if narrow else _WIDE
+    return _NARROW if crowd == "few" else _WIDE
 
 
 @gluon.jit

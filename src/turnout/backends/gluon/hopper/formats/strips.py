@@ -19,6 +19,7 @@ from ...formats.strips import mantissas, strip_scales
 from ...fragments import GRANULE, STRIP
 from ...intrinsics import async_load
 from ...operands import Codec
+from ...tiled import Crowd
 from ...tiled.records import Gemm
 from ..pipeline.accumulators import SHARE, as_operand, by_token, piece_tokens, zero_sums
 from ..pipeline.records import HALF_N, Ring, Tiling
@@ -45,12 +46,12 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
     return dense.numerics(work, narrow)
 
 
-def tiling(narrow: bool, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
     if x == FP8:
         return _FP8
     if codec.lines <= 4:
-        return _NARROW if narrow else _WIDE
-    return replace(_NARROW, num_stages=5) if narrow else replace(_WIDE, staging=4096)  # the scales need the room
+        return _NARROW if crowd == "few" else _WIDE
+    return replace(_NARROW, num_stages=5) if crowd == "few" else replace(_WIDE, staging=4096)  # room for the scales
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:

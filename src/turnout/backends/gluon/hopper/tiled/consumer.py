@@ -46,15 +46,17 @@ def consume_tiles(
 ) -> None:
     GEMMS: gl.constexpr = count(gemms.type)
     ALIKE: gl.constexpr = GEMMS if gemms[0].fusion.terms_in == gemms[GEMMS - 1].fusion.terms_in else 1
+    SPLITS_OUTPUTS: gl.constexpr = gemms[0].x_scale is None and not gemms[0].fusion.transposed  # in each half
     turn, step = 0, 0
     meet(TILING)
     for P in gl.static_range(0, GEMMS, ALIKE):
         while await_gemm(mail, turn) < P + ALIKE:
             tile = read(mail, turn)
-            steps = _count_steps(tile, either(is_shared(tile, work), shared, gemms), TILING)
-            steps = gl.maximum(steps, 1)  # a path around the loop would cost a second set of zeros
+            inputs, outputs = _sizes(tile, either(is_shared(tile, work), shared, gemms))
+            # A path around the loop would cost a second set of zeros.
+            steps = gl.maximum(gl.cdiv(inputs, TILING.block_k), 1)
             rows = tile.rows
-            if GROUP == 1 and _lies_beyond(tile, either(is_shared(tile, work), shared, gemms)):
+            if GROUP == 1 and SPLITS_OUTPUTS and tile.column + SHARE >= outputs:  # a last tile has none for it
                 rows = 0
                 for k in range(steps):
                     await_full(ring, step + k)
@@ -85,17 +87,10 @@ def consume_tiles(
 
 
 @gluon.jit
-def _count_steps(tile: WorkTile, gemms: gl.tuple, TILING: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(gl.where(tile.gemm == 0, gemms[0].inputs, gemms[count(gemms.type) - 1].inputs), TILING.block_k)
-
-
-@gluon.jit
-def _lies_beyond(tile: WorkTile, gemms: gl.tuple) -> gl.tensor:
-    """Whether the second warpgroup has no outputs in a last tile. Scaled and transposed loops split it otherwise."""
-    if gemms[0].x_scale is not None or gemms[0].fusion.transposed:
-        return False
-    else:
-        return tile.column + SHARE >= gl.where(tile.gemm == 0, gemms[0].outputs, gemms[count(gemms.type) - 1].outputs)
+def _sizes(tile: WorkTile, gemms: gl.tuple) -> gl.tuple:
+    """The inputs and the outputs of the tile's GEMM."""
+    LAST: gl.constexpr = count(gemms.type) - 1
+    return either(tile.gemm == 0, (gemms[0].inputs, gemms[0].outputs), (gemms[LAST].inputs, gemms[LAST].outputs))
 
 
 @gluon.jit

@@ -21,7 +21,7 @@ from ...inputs import is_input_major
 from ...tiled import Chain, Crowd
 from ...tiled.records import CHUNK, Gemm, Worklist, count
 from ..dgrad import DGRAD_LOOPS
-from ..formats import LOOPS, TileLoop, dense
+from ..formats import LOOPS, TileLoop
 from ..pipeline.mailbox import PLAIN, allocate_mailbox
 from ..pipeline.records import HALF_N, Tiling
 from ..pipeline.rewrites import with_rewrites
@@ -133,14 +133,12 @@ def run_gemms(
     if gemms[0].fusion.value.transposed:
         loop, decode = DGRAD_LOOPS[weight.format], DGRAD_LOOPS[weight.format].decode
     biased = any(rows.weight.bias is not None for rows in matrices)
-    tiling = replace(loop.tiling(crowd == "few", x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
+    tiling = replace(loop.tiling(crowd, x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
     if is_input_major(matrices[0].weight):
         tiling = replace(tiling, input_major=True, burst=1)
-    if crowd == "many" and not weight.is_quantized and gpu.multiprocessors % 2 == 0:
-        tiling = dense.paired(tiling)
     launch(
         hopper_tiled_gemm,
-        gpu.multiprocessors,
+        gpu.multiprocessors // tiling.blocks * tiling.blocks,
         *_describe(Chain(gemms, matrices), loop, tiling),
         gemms,
         tuple(work[:4]),
