@@ -100,7 +100,7 @@ def test_a_new_count_needs_no_new_script_and_nothing_is_added_up(unpoisoned):
 def test_explain_and_warmup_take_its_arguments(device):
     problem, ends = Training(Case("bf16"), device), ends_of([3] * 6, device)
     explanation = turnout.explain(problem.x, problem.experts, ends=ends, backend="triton")
-    assert explanation.kept_bytes == len(problem.x) * 256 * 4  # fp32, as the layer is narrow and runs step by step
+    assert explanation.kept_bytes == len(problem.x) * 256 * 2  # gate and up, as the fused kernels keep them
     assert (
         turnout.warmup(turnout.grouped_experts, problem.x, problem.experts, ends=ends, backend="torch", max_tokens=8)
         == 0

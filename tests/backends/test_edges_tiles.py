@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from itertools import product
+from typing import get_args
 
 import pytest
 import torch
 
 import turnout
 from support import hardware
-from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain
+from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain, routing_of
 from support.compiler import B300, GPUS, argument
 from support.hardware import GLUON_BACKENDS
 from turnout import Routing, reference, testing
@@ -17,10 +18,12 @@ from turnout.backends import triton as triton_backend
 from turnout.backends.common import replay
 from turnout.backends.common.launch import record
 from turnout.backends.gluon.operands import Codec
+from turnout.backends.gluon.tiled import Crowd
 from turnout.backends.triton import layer as triton_layer
 from turnout.backends.triton import tiles, training
 from turnout.backends.triton.formats import mxfp4
 from turnout.convert.prepare import pack
+from turnout.formats.fp8_block import FP8
 
 META, H100 = torch.device("meta"), GPUS[90]
 GPU = hardware.GPU or H100
@@ -33,6 +36,12 @@ def problem_with(case, counts, device, backend):
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0)), None].int().to(device)
     problem = Problem(replace(case, sizes=(len(counts), *case.sizes[1:])), device, backend, len(ids))
     return problem, Routing(ids, torch.ones_like(ids, dtype=FP32))
+
+
+def check_combined(problem, routing):
+    """Into a strided `out`, so that the kernels are those of several routes a token."""
+    out = problem.x.new_empty(problem.x.shape[::-1], dtype=problem.case.dtype).T
+    problem.check_applied(problem.apply(routing, out=out), routing)
 
 
 def layer_of(problem, routing, gpu):
@@ -86,7 +95,7 @@ DEPTHS = {
 def test_triton_forward(case, device):
     for counts in TRITON_COUNTS:
         problem, routing = problem_with(case, counts, device, "triton")
-        problem.check_applied(problem.apply(routing), routing)
+        check_combined(problem, routing)
 
 
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=lambda gpu: gpu.name)
@@ -134,7 +143,7 @@ def test_prefill_has_tiles_of_128_tokens_and_sm103_has_those_of_sm100(case, devi
     }
     assert {tile.block_m for each in chosen.values() for tile in each} == {128} and chosen[103] == chosen[100]
     problem, routing = problem_with(case, [40], device, "triton")
-    problem.check_applied(problem.apply(routing), routing)
+    check_combined(problem, routing)
 
 
 @pytest.mark.compiled
@@ -148,7 +157,7 @@ def test_blackwells_product_of_mxfp4_and_fp8(inputs, device, monkeypatch):
     for counts in [9, 0, 1], [130, 0, 40]:
         problem, routing = problem_with(case, counts, device, "triton")
         assert {each["x"].dtype for each in launched_gemms(problem, routing, GPU)} == {torch.float8_e4m3fn}
-        problem.check_applied(problem.apply(routing), routing)
+        check_combined(problem, routing)
 
 
 GLUON_CASES = [
@@ -174,6 +183,17 @@ STREAMED_SIZES = [(256, 128), (4352, 4352)]
 @pytest.mark.parametrize("case", GLUON_CASES, ids=str)
 def test_gluon_tiled(case, counts, backend, device):
     problem, routing = problem_with(case, counts, device, backend)
+    check_combined(problem, routing)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_down_gemm_writes_a_token_with_one_route(format, kernel_backend, device):
+    case = replace(plain(format, kernel_backend), experts={"bias": True}, gain=0.02)
+    problem, (ids, _) = problem_with(case, EACH_WIDTH[:-1], device, kernel_backend)
+    routing = routing_of(ids.index_fill(0, torch.arange(0, len(ids), 7, device=device), -1), device)
+    kernels = turnout.explain(problem.x, routing, problem.experts, backend=kernel_backend).kernels
+    assert "combine_routes" not in kernels
     problem.check_applied(problem.apply(routing), routing)
 
 
@@ -235,22 +255,15 @@ def test_fp8_scales_of_any_size_and_sign(counts, backend, device):
 
 def test_those_are_all_the_hopper_tilings():
     hopper = pytest.importorskip("turnout.backends.gluon.hopper", exc_type=ImportError)
-    chosen, offered = set(), set()
+    chosen = set()
     for case, counts in product(GLUON_CASES, GLUON_COUNTS):
         problem, routing = problem_with(case, counts, META, "hopper")
         with record() as launches:
             hopper.forward(layer_of(problem, routing, H100))
         loop = hopper.formats.LOOPS[problem.experts.down.format]
         chosen |= {(loop, replace(argument(each, "TILING"), codec=None)) for each in launches if "tiled" in each.name}
-    for loop, narrow, biased, terms in product(hopper.formats.LOOPS.values(), (False, True), (False, True), (1, 2)):
-        offered.add((loop, loop.tiling(narrow, torch.bfloat16, terms, biased, Codec(2))))
-    strips = hopper.formats.strips
-    offered |= {
-        (strips, strips.tiling(narrow, torch.bfloat16, 1, False, Codec(2, lines=5))) for narrow in (False, True)
-    }
-    offered.add((strips, strips.tiling(False, torch.float8_e4m3fn, 1, False, Codec(2))))
-    dense = hopper.formats.dense
-    offered |= {(dense, dense.paired(dense.tiling(False, torch.bfloat16, 1, each, None))) for each in (False, True)}
+    arguments = get_args(Crowd), (torch.bfloat16, FP8), (1, 2), (False, True), (Codec(2), Codec(2, lines=5))
+    offered = {(loop, loop.tiling(*each)) for loop in hopper.formats.LOOPS.values() for each in product(*arguments)}
     assert chosen == offered
     assert {width for _, tiling in offered for width in tiling.block_ms} <= set(EACH_WIDTH)
 

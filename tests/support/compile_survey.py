@@ -67,6 +67,15 @@ def matmul_calls(backend):
         yield f"grouped_mm-{format}", describe(turnout.grouped_mm, x, weight, backend=backend, **options)
 
 
+def sorted_calls(backend):
+    """The down GEMM writes the result itself."""
+    x, ends = testing.random_rows(128, 2048, device=META), torch.empty(16, dtype=torch.int32, device=META)
+    for format in FORMATS:
+        experts = testing.random_experts(16, 2048, 768, format=format, device=META)
+        experts = pack(experts) if backend in GLUON else experts
+        yield f"sorted-{format}", describe(turnout.grouped_experts, x, experts, ends=ends, backend=backend)
+
+
 def router_launches(gpu):
     """Every tile of the router's product, and what adds its shares."""
     experts = testing.random_experts(
@@ -105,7 +114,7 @@ def family(launch):
 
 def select(gpu, backend, turn, turns):
     """The launches to compile, each with the name of a case that makes it."""
-    calls = [*layer_calls(backend, gpu), *matmul_calls(backend)]
+    calls = [*layer_calls(backend, gpu), *matmul_calls(backend), *sorted_calls(backend)]
     chosen = [
         (name, each) for name, call in calls[turn::turns] for each in distinct_launches(call, gpu, MAX_TOKENS).values()
     ]

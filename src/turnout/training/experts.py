@@ -39,10 +39,9 @@ def keeps(call: LayerCall) -> bool:
 def _is_fused(call: LayerCall) -> bool:
     """Whether the kernels of inference can keep the pre-activations. Otherwise the layer runs step by step.
 
-    They cannot add LoRA. Nor do they leave x and the weights unrounded where the gradients need that. With one route
-    a token, the steps move fewer bytes, as they need not combine.
+    They cannot add LoRA. Nor do they leave x and the weights unrounded where the gradients need that.
     """
-    if has_lora(call.experts) or top_k_of(call.routing) == 1:
+    if has_lora(call.experts):
         return False
     return not any([_rounds_operands(each, call.precision) for each, _ in _sets(call)])
 

@@ -76,14 +76,11 @@ class PlannedOps(NamedTuple):
     ) -> torch.Tensor:
         out = x.new_empty(self.plan.rows.numel(), weight.shape[1], dtype=dtype)
         matmul = Matmul(x, None, weight, self.plan, None, None, out, self.target.gpu, precision, None, exact_weights)
-        self.project_into(matmul, *terms)
-        return out
-
-    def project_into(self, matmul: Matmul, *terms: Term) -> None:
         # Two needs of training's own are beyond Gluon: exact weights, and the fp32 rows that guard against overflow.
-        is_special = matmul.exact_weights or matmul.x.dtype == torch.float32 != matmul.weight.data.dtype
+        is_special = exact_weights or x.dtype == torch.float32 != weight.data.dtype
         wanted = None if self.target.backend in GLUON and is_special else self.target.backend
         Target(choose(matmul, wanted), self.target.gpu).steps.project(matmul, terms)
+        return out
 
     def multiply(self, *terms: Term, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = terms[0].rows.new_empty(self.plan.rows.numel(), terms[0].weight.shape[2], dtype=dtype)

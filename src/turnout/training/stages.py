@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends import Activating, ActivationGradients, Layer, Matmul
+from ..backends import Activating, ActivationGradients, Layer
 from ..dispatch import execute
 from ..dispatch.calls import PlanCall
 from ..routing import Routing
@@ -59,12 +59,6 @@ class Stages(NamedTuple):
         rounds = experts.rounding == "deepseek_v4"
         step = self._activating(*self._split(preactivations), experts.weight_on == "intermediate")
         steps.activate(step._replace(round_to_bf16=rounds), None, plan)
-        if plan.rows.shape[1] == 1 and out.is_contiguous() and addend is None and down.padded is None and not rounds:
-            weights = self.routing.weights.view(-1) if experts.weight_on == "output" else None
-            down.routes.project_into(  # a token's one route is its output
-                Matmul(step.out, None, down.weight, plan, None, weights, out, self.target.gpu, precision, status)
-            )
-            return preactivations, (*lows, None)
         dtype = torch.bfloat16 if rounds else torch.float32 if precision == "high" else self._outputs_dtype(out)
         parts, low = down.forward(step.out, dtype, precision)
         layer = Layer(self.x, None, self.routing, experts, out, self.target.gpu, status=status, addend=addend)

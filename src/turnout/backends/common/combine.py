@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ...device import Gpu
-from ...routing import Routing
+from ...routing import Routing, top_k_of
 from ...schedule import INVALID, Plan
 from .. import Layer
 from .launch import launch
@@ -106,6 +106,12 @@ def _sort_keys(ids: tl.tensor, stride: tl.tensor, TOP_K: tl.constexpr) -> tl.ten
     slot = tl.arange(0, SLOTS)
     expert = tl.load(ids + slot.to(tl.int64) * stride, slot < TOP_K, 0).to(tl.int32) & 0xFFFF
     return tl.where(slot < TOP_K, expert * SLOTS + slot, 2**31 - 1)
+
+
+def needs_combine(layer: Layer) -> bool:
+    """If not, a token's one route is its whole output, and the down GEMM can write that."""
+    adds = top_k_of(layer.routing) > 1 or layer.experts.shared is not None or layer.addend is not None
+    return adds or layer.experts.rounding is not None or not layer.out.is_contiguous()
 
 
 def combine(

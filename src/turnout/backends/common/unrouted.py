@@ -1,10 +1,11 @@
 """The rows of a grouped product that no expert writes: zeros, or in strict mode NaN for an invalid id."""
 
+import torch
 import triton
 import triton.language as tl
 
-from ...schedule import INVALID
-from .. import Matmul
+from ...device import Gpu
+from ...schedule import INVALID, Plan
 from .launch import launch
 from .pdl import await_previous, chained, release_next
 
@@ -42,11 +43,11 @@ def fill_unrouted_rows(
     await_previous(PDL)
 
 
-def fill_unrouted(matmul: Matmul) -> None:
-    """To be launched right after the GEMM."""
-    rows, outputs = matmul.out.shape
-    sorted_rows = None if matmul.plan is None else matmul.plan.rows
-    last_end = None if matmul.ends is None else matmul.ends[-1:]
-    pdl = chained(matmul.gpu)
-    arguments = sorted_rows, last_end, matmul.status, matmul.out, rows, outputs, _ROWS, pdl
+def fill_unrouted(
+    out: torch.Tensor, plan: Plan | None, ends: torch.Tensor | None, status: torch.Tensor | None, gpu: Gpu | None
+) -> None:
+    """To be launched right after the GEMM. The arguments are as in `Matmul`."""
+    (rows, outputs), pdl = out.shape, chained(gpu)
+    sorted_rows, last_end = None if plan is None else plan.rows, None if ends is None else ends[-1:]
+    arguments = sorted_rows, last_end, status, out, rows, outputs, _ROWS, pdl
     launch(fill_unrouted_rows, -(-rows // _ROWS), *arguments, num_warps=4, launch_pdl=pdl)

@@ -13,7 +13,7 @@ import triton.language as tl
 from ...device import Gpu
 from ...schedule import Plan, most_tiles
 from ...weights import Rows
-from .. import Matmul, Term
+from .. import Term
 from ..common.launch import launch
 from ..common.padding import whole_warps
 from ..common.unrouted import fill_unrouted
@@ -137,7 +137,7 @@ def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, 
         maxnreg=tile.maxnreg,
     )
     if not add:
-        fill_unrouted(Matmul(terms[0].rows, None, weight, plan, None, None, out, gpu))
+        fill_unrouted(out, plan, None, None, gpu)
 
 
 def _dgrad_term(term: Term, routes: int, tile: Tile, gpu: Gpu | None) -> DgradTerm:

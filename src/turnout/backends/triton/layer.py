@@ -9,7 +9,7 @@ from ...formats.fp8_block import FP8
 from ...routing import top_k_of
 from ...weights import Rows, Weight, gate_and_up
 from .. import Layer, Matmul, Numerics
-from ..common.combine import combine
+from ..common.combine import combine, needs_combine
 from ..common.numerics import weights_of
 from ..common.quantize import BLOCK, quantize_by_row, quantize_rows
 from ..common.sorting import counts_bytes, route_and_plan
@@ -66,10 +66,15 @@ def forward(layer: Layer) -> None:
     if numerics.scaled == "row":
         hidden = _by_row(hidden, gpu, plan.offsets[-1:])
 
-    parts = Operand(layer.x.new_empty((routes, experts.hidden_size), dtype=numerics.outputs))
-    tile = _tile(hidden, experts.down, rows_per_expert, gpu, native_fp8)
-    gemm(hidden, (Rows(experts.down),), Schedule(plan.offsets, plan.routes), parts, tile, gpu, native_fp8)
-    combine(parts.data, plan, routing, layer)
+    down, tile = (Rows(experts.down),), _tile(hidden, experts.down, rows_per_expert, gpu, native_fp8)
+    if needs_combine(layer):
+        parts = layer.x.new_empty((routes, experts.hidden_size), dtype=numerics.outputs)
+        gemm(hidden, down, Schedule(plan.offsets, plan.routes), Operand(parts), tile, gpu, native_fp8)
+        combine(parts, plan, routing, layer)
+    else:
+        schedule = Schedule(plan.offsets, plan.routes, routing.weights if experts.weight_on == "output" else None)
+        gemm(hidden, down, schedule, Operand(layer.out, routes_per_row=1), tile, gpu, native_fp8)
+        fill_unrouted(layer.out, plan, None, layer.status, gpu)
 
 
 def grouped_mm(matmul: Matmul) -> None:
@@ -86,7 +91,7 @@ def grouped_mm(matmul: Matmul) -> None:
         x, out = _input(matmul, rows // matmul.x.shape[0], numerics), Operand(matmul.out, routes_per_row=1)
     tile = _tile(x, weight, rows / weight.shape[0], matmul.gpu, native_fp8)
     gemm(x, (Rows(weight),), schedule, out, tile, matmul.gpu, native_fp8)
-    fill_unrouted(matmul)
+    fill_unrouted(matmul.out, plan, matmul.ends, matmul.status, matmul.gpu)
 
 
 def scratch_bytes(layer: Layer) -> int:
@@ -96,7 +101,7 @@ def scratch_bytes(layer: Layer) -> int:
     per_token = hidden + 4 * -(-hidden // BLOCK) if numerics.x != layer.x.dtype or numerics.scaled == "row" else 0
     per_route = inner * numerics.intermediate.itemsize + bool(numerics.scaled) * 4 * -(-inner // _LEAST_SCALED_BLOCK)
     per_route += 2 * inner * (numerics.scaled == "row")  # before it is rounded
-    per_route += hidden * numerics.outputs.itemsize
+    per_route += hidden * numerics.outputs.itemsize * needs_combine(layer)
     per_route += 16  # an id, a weight and two entries of the plan
     counts = counts_bytes(tokens * top_k, experts.num_experts)
     return tokens * (per_token + top_k * per_route) + counts + _ALLOCATOR_ROUNDING

@@ -11,7 +11,7 @@ from ....formats.fp8_block import FP8
 from ....routing import top_k_of
 from ....weights import Rows, gate_and_up
 from ... import Layer, Matmul, Numerics, Term
-from ...common.combine import combine
+from ...common.combine import combine, needs_combine
 from ...common.launch import launch
 from ...common.numerics import wide_dtype
 from ...common.quantize import BLOCK, empty_rows, quantize_by_row, quantize_into
@@ -88,6 +88,8 @@ def forward(kernel: TiledKernel, layer: Layer) -> None:
     work = Worklist(plan.offsets, plan.routes, weights, counters, 1, local, plan.routes.shape[0], top_k)
     chains = [_chain(layer, x, work.rows, numerics, weight_at, gather=True, with_shared=inside)]
     parts, shared, beside = chains[0].gemms[1].out, None, place == "beside"
+    if not needs_combine(layer):
+        chains, work = [_into_out(chains[0], layer)], work._replace(weights=contiguous(routing.weights))
     if inside:
         chains.append(_chain(layer.shared_alone(), x, tokens, numerics, weight_at, gather=True, with_shared=True))
         shared = chains[1].gemms[1].out
@@ -98,7 +100,17 @@ def forward(kernel: TiledKernel, layer: Layer) -> None:
         chains = [_second_alone(*each, numerics, gpu) for each in zip(chains, (plan.offsets[-1:], None), strict=False)]
         work, beside = work._replace(counters=counters[1:]), False
     _run(kernel, chains, work, crowd, gpu, beside)
-    combine(parts, plan, routing, layer, shared=shared)
+    if needs_combine(layer):
+        combine(parts, plan, routing, layer, shared=shared)
+    else:
+        fill_unrouted(layer.out, plan, None, layer.status, gpu)
+
+
+def _into_out(chain: Chain, layer: Layer) -> Chain:
+    first, second = chain.gemms
+    weight_at = "result" if layer.experts.weight_on == "output" else None
+    fusion = replace(second.fusion.value, scatter=True, weight_at=weight_at)
+    return chain._replace(gemms=(first, second._replace(out=layer.out, fusion=gl.constexpr(fusion))))
 
 
 def _start_shared(kernel: TiledKernel, layer: Layer, x: _Input, counters: torch.Tensor) -> torch.Tensor:
@@ -210,19 +222,19 @@ def grouped_mm(kernel: TiledKernel, matmul: Matmul, lora: tuple[Term, ...] = (),
     if lora:
         gemm = gemm._replace(lora=tuple(LoraTerm(low, b.data, *b.data.stride()) for low, b in lora))
     kernel.run_gemms((gemm,), (weight, weight), work, crowd_of(kernel, matmul), matmul.gpu)
-    fill_unrouted(matmul)
+    fill_unrouted(matmul.out, plan, matmul.ends, matmul.status, matmul.gpu)
 
 
 def scratch_bytes(kernel: TiledKernel, layer: Layer) -> int:
     numerics = _numerics(kernel, layer)
-    routed = _scratch_bytes(layer, numerics, top_k_of(layer.routing))
+    routed = _scratch_bytes(layer, numerics, top_k_of(layer.routing), needs_combine(layer))
     if not layer.runs_shared:
         return routed
     is_inside = takes_shared(kernel, layer) == "inside"
     return routed + _scratch_bytes(layer.shared_alone(), numerics if is_inside else _apart(kernel, layer)[1], 1)
 
 
-def _scratch_bytes(layer: Layer, numerics: Numerics, top_k: int) -> int:
+def _scratch_bytes(layer: Layer, numerics: Numerics, top_k: int, is_combined: bool = True) -> int:
     x, (local, hidden, intermediate) = layer.x, layer.experts.down.shape
 
     def row_bytes(values: int, dtype: torch.dtype) -> int:
@@ -230,10 +242,9 @@ def _scratch_bytes(layer: Layer, numerics: Numerics, top_k: int) -> int:
 
     is_copied = needs_copy(x, numerics.x) or _quantizes_rows(layer, numerics)
     per_token = row_bytes(hidden, numerics.x) if is_copied else 0
-    if _quantizes_blocks(layer, numerics) and _borrows_out(layer):
-        per_token = 4 * -(-hidden // BLOCK)
-    per_route = row_bytes(intermediate, numerics.intermediate) + hidden * numerics.outputs.itemsize
-    per_route += 20  # the routing and the plan
+    per_route = row_bytes(intermediate, numerics.intermediate) + 20  # the routing and the plan
+    if is_combined:
+        per_route += hidden * numerics.outputs.itemsize
     if numerics.scaled == "row":
         per_route += intermediate * _unscaled_dtype(numerics).itemsize
     routes = len(x) * top_k
@@ -278,15 +289,7 @@ def _first_input(work: Layer | Matmul, numerics: Numerics) -> _Input:
         return _Input(codes, factor=factors)
     if not _quantizes_blocks(work, numerics):
         return _Input(*readable(work.x, work.x_scale, numerics.x))
-    codes, scale = empty_rows(work.x, numerics.terms)
-    if isinstance(work, Layer) and _borrows_out(work):
-        codes = work.out.view(codes.dtype).as_strided(codes.shape, codes.stride())
-    return _Input(codes, scale, numerics.terms)
-
-
-def _borrows_out(layer: Layer) -> bool:
-    """With one route a token, the codes of x would be a third of the scratch. `out` is idle until the GEMMs end."""
-    return top_k_of(layer.routing) == 1 and layer.out.is_contiguous() and layer.out.data_ptr() % 16 == 0
+    return _Input(*empty_rows(work.x, numerics.terms), numerics.terms)
 
 
 def _gemm(
