@@ -30,6 +30,7 @@ from turnout import testing
 from turnout.integrations.vllm import register
 
 PROMPT, GENERATED, BATCHES, ROUNDS = 512, 128, (1, 64), 3
+FEW = 8  # tokens, enough that the first request is still decoding when the last one begins to
 QWEN3_30B_FP8 = SIZES | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -48,6 +49,8 @@ OPTIONS = {
     "max_model_len": 1024,
     "max_num_seqs": max(BATCHES),
     "max_num_batched_tokens": 8192,
+    # A server's default graphs reach one prompt's length; with so few sequences they would not.
+    "compilation_config": {"cudagraph_capture_sizes": [1, *range(16, max(BATCHES) + 1, 16), PROMPT]},
     "gpu_memory_utilization": 0.4,
     "kv_cache_memory_bytes": 17 * 2**28,  # every request of the largest batch fits
     "disable_log_stats": True,
@@ -64,7 +67,7 @@ class Server:
         (folder / "config.json").write_text(json.dumps(QWEN3_30B_FP8))
         self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(model=str(folder), **OPTIONS | options))
         for batch in BATCHES:
-            self.serve(batch, 8)
+            self.serve(batch, FEW)
 
     def serve(self, batch: int, generated: int = GENERATED) -> dict[str, float]:
         from vllm import SamplingParams
@@ -87,7 +90,7 @@ class Server:
 
     def kernel_milliseconds(self, batch: int) -> dict[str, float]:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self.serve(batch, 4)
+            self.serve(batch, FEW)
         events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
         return {event.key[:80]: event.device_time_total / 1e3 for event in events}
 
