@@ -30,8 +30,11 @@ def weight_operands(
 
 
 @gluon.jit
-def token_operand(buffer: gl.shared_memory_descriptor, HALF: gl.constexpr, CODEC: gl.constexpr) -> gl.tensor:
+def token_operand(
+    buffers: gl.shared_memory_descriptor, turn: gl.tensor, HALF: gl.constexpr, CODEC: gl.constexpr
+) -> gl.tensor:
     """One half of a chunk's granule. The compiler drops the loads of the other."""
+    buffer = buffers.index(turn + 2 * HALF & 1)  # if it could see that they are one, Triton 3.8 would load both at once
     granule = buffer.permute((1, 0)).load(gl.DotOperandLayout(1, product_layout(gl.num_warps()), CODEC.k_width))
     granule = _as_operand(_in_pairs(granule.permute(1, 0), CODEC).permute(1, 0), 1)
     return _as_operand(_halve(granule.permute(1, 0))[HALF].permute(1, 0), 1)

@@ -74,7 +74,7 @@ def _multiply(
     for turn in range((PRODUCT.inputs + ITEMS * ITEM_K - 1) // (ITEMS * ITEM_K)):
         async_copy.wait_group(0)
         copy_turn(feed, turn + 1, PRODUCT.inputs)
-        items, tokens = weights, (token_operand(feed.buffers[0].index(turn & 1), 0, CODEC),)
+        items, tokens = weights, (token_operand(feed.buffers[0], turn, 0, CODEC),)
         for step in gl.static_range(4 * ITEMS):
             changes = ()
             if RESCALES and step % 4 == 0:
@@ -108,9 +108,9 @@ def _add_step(
         if CHUNKS > 1 and chunk * sums[0].shape[1] % 32 == 0 and (chunk > 0 or STEP > 0):
             run("pmevent 0;")  # ptxas moves nothing across it. Left alone, it loads so early that it spills
         if chunk + 1 < CHUNKS:
-            tokens += (token_operand(feed.buffers[STEP // 2 * CHUNKS + chunk + 1].index(turn & 1), STEP % 2, CODEC),)
+            tokens += (token_operand(feed.buffers[STEP // 2 * CHUNKS + chunk + 1], turn, STEP % 2, CODEC),)
         elif STEP + 1 < STEPS:
-            tokens += (token_operand(feed.buffers[(STEP + 1) // 2 * CHUNKS].index(turn & 1), (STEP + 1) % 2, CODEC),)
+            tokens += (token_operand(feed.buffers[(STEP + 1) // 2 * CHUNKS], turn, (STEP + 1) % 2, CODEC),)
         pair = times(sums[2 * chunk : 2 * chunk + 2], changes)
         added += (mma_v2(weights[0], tokens[chunk], pair[0]), mma_v2(weights[1], tokens[chunk], pair[1]))
     return added, tokens[CHUNKS:]

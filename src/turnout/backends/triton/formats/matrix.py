@@ -97,6 +97,11 @@ def add_product(
 ) -> tl.tensor:
     if factor is None:
         total = dot(weights, tokens, total, TILE)
+    elif TILE.is_wide and TILE.block_n > TILE.piece:
+        # Registers hold one piece's product. ptxas moves nothing across this, nor LLVM an impure sum.
+        tl.inline_asm_elementwise("pmevent 0; // $0", "=r", [], tl.int32, False, 1)
+        terms = [dot(weights, tokens, None, TILE), factor, total]
+        total = tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", terms, tl.float32, False, 1)
     else:
         total += dot(weights, tokens, None, TILE) * factor
     return total

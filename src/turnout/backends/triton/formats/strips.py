@@ -20,8 +20,8 @@ def load_words(
 @triton.jit
 def line_at(weight: Matrix, expert: tl.tensor, output: tl.tensor, line: tl.tensor) -> tl.tensor:
     """[rows, lines]: the start of those lines of each output's strip."""
-    strides, strip = weight.scale_strides, ((weight.first + output) // 16).to(tl.int64)[:, None]
-    return weight.scale + expert * strides[0] + strip * strides[1] + line[None, :] * strides[2]
+    strides, strip = weight.scale_strides, ((weight.first + output) // 16)[:, None]
+    return weight.scale + expert * strides[0] + (strip * strides[1] + line[None, :] * strides[2])
 
 
 @triton.jit
