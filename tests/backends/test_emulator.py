@@ -25,6 +25,7 @@ HOPPER_FAULTS = {
     "too many bytes expected": (r"(expect_tx.*), \d+", r"\1, 65552", "Deadlock"),
     "too few arrivals expected": (r"(mbarrier\.init.*), 97", r"\1, 33", "Race|gets more"),
     "no wait for copies": (r"cp\.async\.mbarrier\.arrive\.noinc(\S+)", r"mbarrier.arrive\1 _,", "is asynchronous"),
+    "mbarrier in the ring": (r"mbarrier\.init.*", r"\g<0> mbarrier.init.shared.b64 [global_smem], 1;", "an mbarrier"),
     "count never reached": (r"(ld\.acquire\S+) (%r\d+).*", r"\g<0> mov.b32 \2, 0;", "Deadlock"),
 }
 

@@ -9,6 +9,7 @@ so. These raise a `Fault`:
 
 - an access that is misaligned, or outside shared memory or the storage of every argument;
 - a race between warps on shared memory, or with a cp.async, a TMA copy or a wgmma that has not been waited for;
+- a store over an mbarrier;
 - a deadlock, and more shared memory than the GPU has.
 
 Registers, shared memory and `torch.empty` start as NaN. An instruction that is not known raises by name. With

@@ -113,12 +113,14 @@ def by_mbarrier(t, operand):
 def initialise(t, s):
     for place, mask in by_place(t, s.operands[0]):
         t.machine.part(Mbarriers)[place] = Mbarrier(int(t.get(s.operands[1], "u32")[mask][0]))
+        t.machine.shared.is_mbarrier[place // 8] = True
 
 
 @instruction("mbarrier.inval", SHARED)
 def invalidate(t, s):
     for place, _ in by_place(t, s.operands[0]):
         t.machine.part(Mbarriers).pop(place, None)
+        t.machine.shared.is_mbarrier[place // 8] = False
 
 
 @instruction("mbarrier.arrive", SHARED + "expect_tx release cta")

@@ -64,6 +64,7 @@ class SharedMemory:
         self.clocks = np.tile(np.eye(warps, dtype=np.int32), (len(blocks), 1))
         self.writer, self.written = np.zeros(words, np.int8), np.zeros(words, np.int32)
         self.read = np.zeros((warps, words), np.int32)
+        self.is_mbarrier = np.zeros(len(self.bytes) // 8, bool)
 
     def now(self, warps):
         return self.clocks[warps, warps % self.warps]
@@ -115,6 +116,8 @@ class SharedMemory:
 
     def store(self, addresses, data, warps, time=None):
         places = self.locate(addresses, size := data.shape[1], warps)
+        if self.is_mbarrier[places // 8].any() or self.is_mbarrier[(places + size - 1) // 8].any():
+            raise Fault("A store overwrites an mbarrier, which a GPU may write back at any time")
         if self.races:
             writer, written, read, units = self._history(places, size)
             if (late := read.take(units, 1) > self.clocks[warps].T[:, :, None]).any():

@@ -28,8 +28,13 @@ def allocate_barriers(NUMBER: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared
 
 
 @gluon.jit
-def allocate_mailbox(CHUNKS: gl.constexpr) -> Mailbox:
-    """Parts that no role uses take no memory."""
+def allocate_mailbox(CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> Mailbox:
+    """Parts that no role uses take no memory: Triton gives theirs to other buffers.
+
+    So no barrier may be initialised and left unused. When the GPU switches between processes, its value is written
+    back over whatever lies there by then.
+    """
+    posted = allocate_barriers(2, 1)
     return Mailbox(
         gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], PLAIN),
         gl.allocate_shared_memory(gl.int32, [2, padded(CHUNKS * CHUNK)], PLAIN),
@@ -37,8 +42,8 @@ def allocate_mailbox(CHUNKS: gl.constexpr) -> Mailbox:
         gl.allocate_shared_memory(gl.float32, [4, HALF_N], PLAIN),
         gl.allocate_shared_memory(gl.float32, [2, 2 * HALF_N], PLAIN),
         gl.allocate_shared_memory(gl.int32, [2, 1], PLAIN),
-        allocate_barriers(2, 1),
-        allocate_barriers(2, 1),
+        allocate_barriers(2, 1) if BLOCKS == 2 else posted,
+        posted,
         allocate_barriers(2, 1),
         allocate_barriers(2, 1),
         allocate_barriers(2, 2),

@@ -98,7 +98,7 @@ def _run_roles(
     DTYPE: gl.constexpr = gemms[0].x.dtype.element_ty
     weights, weight_scales = ALLOCATE(DTYPE, TILING)
     ring = allocate_ring(weights, weight_scales, DTYPE, gemms[count(gemms.type) - 1].fusion.terms_in, TILING)
-    mail = allocate_mailbox(TILING.block_ms[-1] // CHUNK)
+    mail = allocate_mailbox(TILING.block_ms[-1] // CHUNK, TILING.blocks)
     row_max = gl.allocate_shared_memory(gl.float32, [2, HALF_N], PLAIN)
     if BESIDE:  # the launch before has passed on all that this one reads, and its blocks leave as its queue empties
         release_fenced(True)
