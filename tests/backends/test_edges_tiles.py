@@ -190,7 +190,8 @@ def test_gluon_tiled(case, counts, backend, device):
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_down_gemm_writes_a_token_with_one_route(format, kernel_backend, device):
     case = replace(plain(format, kernel_backend), experts={"bias": True}, gain=0.02)
-    problem, (ids, _) = problem_with(case, EACH_WIDTH[:-1], device, kernel_backend)
+    problem, routing = problem_with(case, EACH_WIDTH[:-1], device, kernel_backend)
+    ids = routing.expert_ids
     routing = routing_of(ids.index_fill(0, torch.arange(0, len(ids), 7, device=device), -1), device)
     kernels = turnout.explain(problem.x, routing, problem.experts, backend=kernel_backend).kernels
     assert "combine_routes" not in kernels

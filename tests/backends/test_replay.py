@@ -232,5 +232,6 @@ def test_hopper_scratch_is_little_more_than_the_rows_of_the_routes(top_k, precis
         backend("hopper").forward(layer)
     used = {each.untyped_storage() for launch in launches for each in leaves(launch.args) if torch.is_tensor(each)}
     scratch = sum(storage.nbytes() for storage in used - {tensor.untyped_storage() for tensor in given})
-    rows = tokens * top_k * (terms * intermediate + part_bytes * hidden)
+    wide_bytes = terms if top_k == 1 else part_bytes  # a lone route has no output row, which leaves the codes of x
+    rows = tokens * top_k * (terms * intermediate + wide_bytes * hidden)
     assert rows <= scratch <= backend("hopper").scratch_bytes(layer) <= 1.25 * rows

@@ -122,7 +122,7 @@ def test_explain_says_where_it_runs_and_the_launches_agree(name):
             if place != "before":
                 added = [each for each in report.kernels if not each.startswith("quantize")]
                 for kernel in (each for each in plain.kernels if not each.startswith("quantize")):
-                    added.remove(kernel)
+                    added.remove("combine_routes" if kernel == "fill_unrouted_rows" else kernel)  # if K is 1
                 assert added == ["hopper_tiled_gemm"] * (place == "beside")
 
 

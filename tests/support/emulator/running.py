@@ -64,6 +64,8 @@ def _flatten(type, value, kernel, tensors, maps):
 @cache
 def _load_inline(text, operands):
     program = Program(text, [f"${number}" for number in range(operands)])
+    for number in range(operands):
+        program.row(f"${number}")  # also those that the text does not use
     return program, link(program)
 
 
@@ -73,11 +75,11 @@ def run_inline(text, inputs, output_dtypes, pack):
     def registers(array):
         return array.reshape(-1, pack).view(f"u{min(4, array.itemsize * pack)}").T
 
-    outputs = [np.empty(inputs[0].shape, dtype) for dtype in output_dtypes]
+    outputs = [np.empty(inputs[0].shape if inputs else 1, dtype) for dtype in output_dtypes]
     results = [column for each in outputs for column in registers(each)]
     given = [column for each in inputs for column in registers(np.ascontiguousarray(each))]
     program, code = _load_inline(text, len(results) + len(given))
-    machine = Machine(program, {f"${at}": each for at, each in enumerate(given, len(results))}, len(given[0]))
+    machine = Machine(program, {f"${at}": each for at, each in enumerate(given, len(results))}, len(results[0]))
     machine.run(code)
     for number, column in enumerate(results):
         column[:] = machine.registers[program.row(f"${number}")]
