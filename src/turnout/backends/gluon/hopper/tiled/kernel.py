@@ -133,12 +133,14 @@ def run_gemms(
     if gemms[0].fusion.value.transposed:
         loop, decode = DGRAD_LOOPS[weight.format], DGRAD_LOOPS[weight.format].decode
     biased = any(rows.weight.bias is not None for rows in matrices)
+    if crowd == "many" and gpu.multiprocessors % 2:  # its blocks could not all be paired
+        crowd = "some"
     tiling = replace(loop.tiling(crowd, x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
     if is_input_major(matrices[0].weight):
         tiling = replace(tiling, input_major=True, burst=1)
     launch(
         hopper_tiled_gemm,
-        gpu.multiprocessors // tiling.blocks * tiling.blocks,
+        gpu.multiprocessors,
         *_describe(Chain(gemms, matrices), loop, tiling),
         gemms,
         tuple(work[:4]),
