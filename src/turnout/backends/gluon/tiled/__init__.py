@@ -84,12 +84,11 @@ def forward(kernel: TiledKernel, layer: Layer) -> None:
             quantize_into(layer.x, each.rows, each.scale, gpu, beside_sort=True)
 
     (tokens, top_k), weight_at, inside = plan.rows.shape, _WEIGHT_AT[experts.weight_on], place == "inside"
-    weights = contiguous(routing.weights) if weight_at else None
+    into_out = not needs_combine(layer)
+    weights = contiguous(routing.weights) if weight_at or into_out else None
     work = Worklist(plan.offsets, plan.routes, weights, counters, 1, local, plan.routes.shape[0], top_k)
-    chains = [_chain(layer, x, work.rows, numerics, weight_at, gather=True, with_shared=inside)]
+    chains = [_chain(layer, x, work.rows, numerics, weight_at, gather=True, with_shared=inside, into_out=into_out)]
     parts, shared, beside = chains[0].gemms[1].out, None, place == "beside"
-    if not needs_combine(layer):
-        chains, work = [_into_out(chains[0], layer)], work._replace(weights=contiguous(routing.weights))
     if inside:
         chains.append(_chain(layer.shared_alone(), x, tokens, numerics, weight_at, gather=True, with_shared=True))
         shared = chains[1].gemms[1].out
@@ -100,17 +99,10 @@ def forward(kernel: TiledKernel, layer: Layer) -> None:
         chains = [_second_alone(*each, numerics, gpu) for each in zip(chains, (plan.offsets[-1:], None), strict=False)]
         work, beside = work._replace(counters=counters[1:]), False
     _run(kernel, chains, work, crowd, gpu, beside)
-    if needs_combine(layer):
-        combine(parts, plan, routing, layer, shared=shared)
-    else:
+    if into_out:
         fill_unrouted(layer.out, plan, None, layer.status, gpu)
-
-
-def _into_out(chain: Chain, layer: Layer) -> Chain:
-    first, second = chain.gemms
-    weight_at = "result" if layer.experts.weight_on == "output" else None
-    fusion = replace(second.fusion.value, scatter=True, weight_at=weight_at)
-    return chain._replace(gemms=(first, second._replace(out=layer.out, fusion=gl.constexpr(fusion))))
+    else:
+        combine(parts, plan, routing, layer, shared=shared)
 
 
 def _start_shared(kernel: TiledKernel, layer: Layer, x: _Input, counters: torch.Tensor) -> torch.Tensor:
@@ -130,20 +122,29 @@ def _start_shared(kernel: TiledKernel, layer: Layer, x: _Input, counters: torch.
 
 
 def _chain(
-    layer: Layer, x: _Input, rows: int, numerics: Numerics, weight_at: str | None, *, gather: bool, with_shared: bool
+    layer: Layer,
+    x: _Input,
+    rows: int,
+    numerics: Numerics,
+    weight_at: str | None,
+    *,
+    gather: bool,
+    with_shared: bool,
+    into_out: bool = False,
 ) -> Chain:
-    """Both GEMMs, with new memory for their results."""
+    """Both GEMMs, with new memory for their results, unless the second writes weighted rows `into_out`."""
     experts, terms, (_, hidden, intermediate) = layer.experts, numerics.terms, layer.experts.down.shape
     scale = x.scale.new_empty((rows, -(-intermediate // BLOCK))) if numerics.scaled == "block" else None
     between = _Input(x.rows.new_empty((rows, terms * intermediate), dtype=_unscaled_dtype(numerics)), scale, terms)
-    parts = x.rows.new_empty((rows, hidden), dtype=numerics.outputs)
+    parts = layer.out if into_out else x.rows.new_empty((rows, hidden), dtype=numerics.outputs)
     (gate, up), down = gate_and_up(experts), Rows(experts.down)
     plain = Fusion(terms, round_to_bf16=experts.rounding == "deepseek_v4", with_shared=with_shared)
     fusion = replace(plain, terms_in=x.terms, terms_out=terms, gather=gather)
     fusion = replace(fusion, activation=experts.activation, gated=gate is not None, weight_at=weight_at)
     first = _gemm(x, gate or up, up, intermediate, between.rows, scale, fusion)
     first = first._replace(table=experts.activation_table, kept=layer.kept)
-    return Chain((first, _gemm(between, down, down, hidden, parts, None, plain)), (gate or up, up, down))
+    last = replace(plain, scatter=into_out, weight_at="result" if into_out and weight_at is None else None)
+    return Chain((first, _gemm(between, down, down, hidden, parts, None, last)), (gate or up, up, down))
 
 
 def _takes_two_launches(numerics: Numerics) -> bool:
