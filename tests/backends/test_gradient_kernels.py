@@ -9,8 +9,8 @@ import turnout
 from support.cases import FORMATS, input_major
 from support.gradients import with_lora
 from support.hardware import HOPPER
-from turnout import Weight, reference, testing
-from turnout.backends import Term
+from turnout import Activation, Weight, reference, testing
+from turnout.backends import Activating, ActivationGradients, Term
 from turnout.backends.common.launch import record
 from turnout.backends.triton import tiles as tile_table
 from turnout.backends.triton import training
@@ -89,6 +89,39 @@ def test_hopper_adds_lora_at_every_width(format, backend, device):
         testing.assert_rows_close(projection.forward(x.detach(), x.dtype)[0], expected.detach())
         of_x = projection.routes.multiply(*projection.terms(upstream, projection.low_gradient(upstream)))
         testing.assert_rows_close(of_x, torch.autograd.grad(expected, x, upstream.double())[0].double())
+
+
+@pytest.mark.parametrize("backend", [HOPPER])
+@pytest.mark.parametrize(("dtype", "is_gated"), [(torch.bfloat16, True), (torch.float16, False)])
+def test_hopper_takes_a_gradient_through_the_activation_at_every_width(dtype, is_gated, backend, device):
+    """The sizes end in each warpgroup's share of each half. The last expert is held elsewhere, and its rows are NaN."""
+    from turnout.backends.gluon.hopper import training as hopper
+
+    few, some, many = [1, 0, 33, 5, 0, 64, 7], [130, 0, 3, 40, 90, 160, 9], [130, 0, 3, 161, 700, 2000, 6]
+    for size, counts in ((80, some), (176, few), (304, some), (320, few), (496, some), (768, many), (304, many)):
+        ids = torch.repeat_interleave(torch.tensor(counts))
+        ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, 2).to(device)
+        plan, is_held = turnout.plan(ids, 6, backend="torch"), ids.flatten() < 6
+        weight = testing.random_weight(6, 192, size, dtype=dtype, device=device)
+        upstream = testing.random_rows(len(ids), 192, dtype=dtype, device=device)
+        weights = testing.random_rows(len(ids), 2, dtype=torch.float32, device=device, seed=1)
+        kept = testing.random_rows(ids.numel(), 2 * size, dtype=dtype, device=device, seed=2)
+        kept[~is_held] = torch.nan
+        (gate, up), (of_gate, of_up) = kept.chunk(2, 1), (kept.new_empty(len(kept), size) for _ in range(2))
+        work = Activating(gate if is_gated else None, up, Activation("silu"), weights, torch.empty_like(of_up))
+        gradients = ActivationGradients(of_gate if is_gated else None, of_up, torch.empty_like(weights))
+        assert hopper.multiply_and_activate(Term(upstream, weight), work, gradients, plan, gpu_of(device))
+
+        leaves = [each.double().requires_grad_() for each in (gate, up, weights)]
+        silu = torch.nn.functional.silu
+        value = (silu(leaves[0]) * leaves[1] if is_gated else silu(leaves[1])) * leaves[2].view(-1, 1)
+        value.backward(reference.grouped_mm(upstream, weight.data.mT, ids.where(ids < 6, -1)).view_as(value).double())
+        pairs = [(work.out, value.detach()), (of_up, leaves[1].grad)] + [(of_gate, leaves[0].grad)] * is_gated
+        for found, expected in pairs:
+            testing.assert_rows_close(found[is_held], expected[is_held], limit=0.006)
+        expected = leaves[2].grad.where(ids < 6, 0)
+        assert (gradients.weights - expected).abs().max() <= 0.006 * expected.abs().max()
+        assert not gradients.weights[ids == 6].any()
 
 
 @pytest.mark.parametrize("backend", [HOPPER])

@@ -16,6 +16,7 @@ KERNELS = (
     "dgrad_gemm",
     "wgrad_gemm",
     "activate_routes",
+    "add_row_shares",
     "route_backward",
     "split_values",
     "hopper_wgrad_gemm",

@@ -1,6 +1,6 @@
 """What a backend is given and what it must do. Its arguments are checked already, and never hold zero tokens."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -73,10 +73,10 @@ class Activating(NamedTuple):
 
 
 class ActivationGradients(NamedTuple):
-    out: torch.Tensor  # given; the rest are written
     gate: torch.Tensor | None  # with the strides of `up`
     up: torch.Tensor
     weights: torch.Tensor  # contiguous fp32 [T, K]
+    out: Any = None  # contiguous. It is given, and the others are written
 
 
 class Numerics(NamedTuple):
@@ -129,6 +129,11 @@ class Steps(Protocol):
 
     def activate(self, work: Activating, gradients: ActivationGradients | None, plan: Plan) -> None:
         """The gradient of a route's weight is 0 if it has no expert here."""
+
+    def multiply_and_activate(
+        self, term: Term, work: Activating, gradients: ActivationGradients, plan: Plan, gpu: Gpu | None
+    ) -> bool:
+        """`activate` in the kernel that makes `gradients.out` from the term, if it can. Only `hopper` has this."""
 
     def combine(self, parts: torch.Tensor, plan: Plan, routing: Routing, layer: Layer) -> None:
         """Writes `layer.out` from the down projection's rows."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.nn.functional as F
 
-from ..backends import Matmul, Steps, Term
+from ..backends import Activating, ActivationGradients, Matmul, Steps, Term
 from ..backends.torch.matmul import input_values
 from ..device import Gpu
 from ..dispatch.calls import LayerCall, MatmulCall, working_dtype
@@ -89,6 +89,13 @@ class PlannedOps(NamedTuple):
 
     def multiply_into(self, out: torch.Tensor, *terms: Term) -> None:
         self.target.steps.multiply(terms, self.plan, out, True, self.target.gpu)
+
+    def through_activation(self, terms: tuple[Term, ...], work: Activating, gradients: ActivationGradients) -> None:
+        """The terms add up to the gradient of `work.out`."""
+        steps = self.target.steps
+        may_fuse = len(terms) == 1 and hasattr(steps, "multiply_and_activate")
+        if not (may_fuse and steps.multiply_and_activate(terms[0], work, gradients, self.plan, self.target.gpu)):
+            steps.activate(work, gradients._replace(out=self.multiply(*terms)), self.plan)
 
     def sum_by_token(self, parts: torch.Tensor) -> torch.Tensor:
         out = parts.new_empty(self.plan.rows.shape[0], parts.shape[1])

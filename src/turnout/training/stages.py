@@ -81,11 +81,11 @@ class Stages(NamedTuple):
         else:
             gate, up = self._split(preactivations or self._preactivations(first)[0])
         of_low = down.low_gradient(upstream)
-        of_intermediate = down.routes.multiply(*down.terms(upstream, of_low))
         step = self._activating(gate, up, self.experts.weight_on != "input")
         results = tuple(self.x.new_empty(plan.rows.numel(), each.weight.shape[1]) for each in first)
         of_weights = self.x.new_empty(plan.rows.shape, dtype=torch.float32)
-        self.target.steps.activate(step, ActivationGradients(of_intermediate, *self._split(results), of_weights), plan)
+        gradients = ActivationGradients(*self._split(results), of_weights)
+        down.routes.through_activation(down.terms(upstream, of_low), step, gradients)
         return plan, results, of_weights, down.gradients(wanted, step.out, low, upstream, of_low)
 
     def to_input(self, plan: Plan, upstreams: Tensors, wanted: bool) -> tuple[torch.Tensor | None, Lows]:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...schedule import Plan
 from .. import Activating, ActivationGradients
-from . import activations
+from .activations import value_and_slopes
 from .launch import launch
 
 _ROWS, _COLUMNS = 4, 256  # a warp for each row, and 16 bytes for each lane
@@ -41,20 +41,14 @@ def activate_routes(
         up = tl.load(ups + at, inside, 0.0).to(DTYPE).to(tl.float32)
         if BACKWARD:
             upstream = tl.load(gradients.out + route * size + column, inside, 0.0).to(tl.float32)
-        if gates is None:
-            value = activations.activate_ungated(up, ACTIVATION)
-        else:
-            gate = tl.load(gates + at, inside, 0.0).to(DTYPE).to(tl.float32)
-            value = activations.activate(gate, up, ACTIVATION, None, 0)
+        gate = None if gates is None else tl.load(gates + at, inside, 0.0).to(DTYPE).to(tl.float32)
+        value, by_gate, by_up = value_and_slopes(gate, up, ACTIVATION)
         tl.store(out + route * size + column, value * weight, inside)
 
         if BACKWARD:
             products += upstream * value
             at = route * strides[2] + column * strides[3]
-            if gates is None:
-                by_up = activations.slope_ungated(up, ACTIVATION)
-            else:
-                by_gate, by_up = activations.slopes(gate, up, ACTIVATION)
+            if gates is not None:
                 tl.store(gradients.gate + at, upstream * weight * by_gate, inside)
             tl.store(gradients.up + at, upstream * weight * by_up, inside)
     if BACKWARD:

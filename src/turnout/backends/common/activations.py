@@ -47,13 +47,21 @@ def activate_ungated(up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def slope_ungated(up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    return _value_and_slope(up, ACTIVATION)[1]
+def value_and_slopes(
+    gate: tl.tensor | None, up: tl.tensor, ACTIVATION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The result, and its derivatives by the gate, if there is one, and by `up`. What is not used is dropped."""
+    if gate is None:
+        value, by_up = _value_and_slope(up, ACTIVATION)
+        by_gate = by_up
+    else:
+        value = activate(gate, up, ACTIVATION, None, 0)
+        by_gate, by_up = _slopes(gate, up, ACTIVATION)
+    return value, by_gate, by_up
 
 
 @triton.jit
 def _value_and_slope(up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The compiler drops whichever is not used."""
     if ACTIVATION.name == "silu":
         value, slope = _gated_by(up, up, up)
     elif ACTIVATION.name == "gpt_oss":
@@ -74,7 +82,7 @@ def _value_and_slope(up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor
 
 
 @triton.jit
-def slopes(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _slopes(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The derivatives of `activate` by the gate and by `up`. A clamp lets the gradient pass at the limit itself."""
     LIMIT: tl.constexpr = ACTIVATION.limit
     value, slope = _value_and_slope(gate, ACTIVATION)

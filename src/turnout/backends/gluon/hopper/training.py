@@ -5,12 +5,15 @@ import torch
 from ....device import Gpu
 from ....schedule import Plan
 from ....weights import Weight
-from ... import Matmul, Term
+from ... import Activating, ActivationGradients, Matmul, Term
 from ...triton import training as portable
 from ...triton.tiles import LOW_RANK
 from ...triton.training import activate, combine, route_gradient, split, sum_by_token
+from ..inputs import is_aligned
+from ..tiled.records import Backward
 from . import decline, grouped_mm
 from .dgrad import has_dgrad_loop
+from .tiled.activation_gradient import add_shares, count_shares
 from .wgrad import takes as takes_wgrad
 from .wgrad import wgrad as hopper_wgrad
 
@@ -32,6 +35,24 @@ def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, 
         portable.multiply(terms, plan, out, add, gpu)
     else:
         project(matmul, terms[1:], transposed=not is_dense)
+
+
+def multiply_and_activate(
+    term: Term, work: Activating, gradients: ActivationGradients, plan: Plan, gpu: Gpu | None
+) -> bool:
+    (rows, weight), (routes, size) = term, work.out.shape
+    if weight.is_quantized or min(weight.shape[1:]) <= LOW_RANK or work.up.dtype != rows.dtype:
+        return False
+    weights = None if work.weights is None else work.weights.view(-1)
+    matmul = Matmul(rows, None, Weight(weight.data.mT), plan, None, weights, work.out, gpu)
+    columns = work.gate, work.up, gradients.gate, gradients.up
+    if decline(matmul) or not all(each is None or is_aligned(each) for each in columns):
+        return False
+    shares = rows.new_empty(count_shares(size), routes, dtype=torch.float32)
+    backward = Backward(*columns[:2], work.up.stride(0), *columns[2:], gradients.up.stride(0), shares)
+    grouped_mm(matmul, back_through=work.activation, backward=backward)
+    add_shares(shares, plan, gradients.weights)
+    return True
 
 
 def wgrad(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> None:

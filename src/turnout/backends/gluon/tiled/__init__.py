@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from triton.experimental.gluon import language as gl
 
+from ....activations import Activation
 from ....device import Gpu
 from ....formats.fp8_block import FP8
 from ....routing import top_k_of
@@ -21,7 +22,7 @@ from ..formats import codec_of
 from ..inputs import contiguous, needs_copy, readable
 from ..operands import flat_matrix
 from .queue import clear_ticket
-from .records import Fusion, Gemm, LoraTerm, Worklist
+from .records import Backward, Fusion, Gemm, LoraTerm, Worklist
 
 _SPACING = 8192  # what rounding up each buffer of the scratch can add
 _WEIGHT_AT = {"output": None, "intermediate": "result", "input": "product"}
@@ -200,8 +201,18 @@ def _reads_alike(first: Numerics, second: Numerics) -> bool:
     return (first.x, first.scaled, first.terms) == (second.x, second.scaled, second.terms)
 
 
-def grouped_mm(kernel: TiledKernel, matmul: Matmul, lora: tuple[Term, ...] = (), transposed: bool = False) -> None:
-    """Plus `lora`. If `transposed`, rows of bf16 multiply a quantised weight as it stands, with no bias."""
+def grouped_mm(
+    kernel: TiledKernel,
+    matmul: Matmul,
+    lora: tuple[Term, ...] = (),
+    transposed: bool = False,
+    back_through: Activation | None = None,
+    backward: Backward | None = None,
+) -> None:
+    """Plus `lora`. If `transposed`, rows of bf16 multiply a quantised weight as it stands, with no bias.
+
+    The last two are as in `Fusion` and `Gemm`. Only Hopper's kernel has these options.
+    """
     weight, plan, rows = Rows(matmul.weight), matmul.plan, matmul.out.shape[0]
     assert matmul.gpu is not None
     experts, outputs = matmul.weight.shape[0], matmul.out.shape[1]
@@ -214,12 +225,13 @@ def grouped_mm(kernel: TiledKernel, matmul: Matmul, lora: tuple[Term, ...] = (),
     weight_at = None if matmul.route_weights is None else "result"
     sorts, ranks = plan is not None, tuple(low.shape[1] for low, _ in lora)
     fusion = Fusion(x.terms, weight_at=weight_at, gather=sorts, scatter=sorts, transposed=transposed, ranks=ranks)
+    fusion = replace(fusion, back_through=back_through)
     if plan is None:
         work = Worklist(matmul.ends, None, matmul.route_weights, counters, 0, experts, rows, 1)
     else:
         per_input_row = rows // matmul.x.shape[0]
         work = Worklist(plan.offsets, plan.routes, matmul.route_weights, counters, 1, experts, rows, per_input_row)
-    gemm = _gemm(x, weight, weight, outputs, matmul.out, None, fusion)
+    gemm = _gemm(x, weight, weight, outputs, matmul.out, None, fusion)._replace(backward=backward)
     if lora:
         gemm = gemm._replace(lora=tuple(LoraTerm(low, b.data, *b.data.stride()) for low, b in lora))
     kernel.run_gemms((gemm,), (weight, weight), work, crowd_of(kernel, matmul), matmul.gpu)

@@ -35,6 +35,7 @@ class Fusion:
     gather: bool = False  # inputs are in token or route order, not sorted
     scatter: bool = False  # outputs are in route order
     transposed: bool = False  # the GEMM's inputs are a quantised weight's outputs; nothing follows the product
+    back_through: Activation | None = None  # the product is the gradient of its result; see `Backward`
     ranks: tuple[int, ...] = ()  # of the GEMM's lora; multiples of 16
     with_shared: bool = False  # the queue has the shared expert's tiles too
 
@@ -47,6 +48,18 @@ class LoraTerm(NamedTuple):
     expert_stride: Any
     rank_stride: Any
     column_stride: Any
+
+
+class Backward(NamedTuple):
+    """For a GEMM that goes `back_through` an activation. Its `out` gets that activation's result, made again."""
+
+    gate: Any  # like `up`, a row for each route
+    up: Any
+    stride: Any
+    of_gate: Any  # the gradients, which are written
+    of_up: Any
+    of_stride: Any
+    shares: Any  # contiguous fp32 [any, routes], whose columns add up to the route weights' gradient
 
 
 class Gemm(NamedTuple):
@@ -66,6 +79,7 @@ class Gemm(NamedTuple):
     table: Any = None  # `Experts.activation_table`
     lora: Any = None
     kept: Any = None  # `Layer.kept`
+    backward: Any = None
 
 
 class Worklist(NamedTuple):

@@ -13,6 +13,7 @@ from ..pipeline.mailbox import await_gemm, await_signal, read, signal
 from ..pipeline.pairs import meet
 from ..pipeline.records import HALF_N, Mailbox, Ring, Tiling
 from ..pipeline.ring import await_full, release_stage
+from .activation_gradient import finish_backward
 from .epilogue import finish, finish_transposed, with_factor
 from .lora import add_lora_term
 
@@ -134,6 +135,9 @@ def _finish_tile(
     if len(gemm.fusion.ranks) > 0:
         sums = _add_lora(sums, mail, turn, tile, gemm, work, GROUP, TILING)
     lows, highs = sums[: len(sums) // 2], sums[len(sums) // 2 :]
+    if gemm.fusion.back_through is not None:
+        finish_backward(lows, highs, tile, gemm, work, GROUP)
+        return
     for j in gl.static_range(len(lows)):
         if j == 0 or tile.rows > j * CHUNK:
             if gemm.fusion.transposed:

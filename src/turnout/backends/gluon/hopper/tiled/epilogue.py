@@ -128,13 +128,18 @@ def _row_layout(columns: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _along_rows(values: gl.tensor) -> gl.tensor:
+def along_rows(values: gl.tensor) -> gl.tensor:
     ROWS: gl.constexpr = _row_layout(values.shape[1])
     if values.shape[0] == SHARE or values.type.layout == ROWS:
         turned = gl.convert_layout(values, ROWS)
     else:  # to transpose, `convert_layout` takes two barriers for every 16 rows
         turned = gl.allocate_shared_memory(values.dtype, values.shape, swizzled(values.dtype), values).load(ROWS)
     return turned
+
+
+@gluon.jit
+def side_by_side(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return gl.join(low, high).permute(0, 2, 1).reshape(low.shape[0], 2 * low.shape[1])
 
 
 @gluon.jit
@@ -154,7 +159,7 @@ def _store(
     WIDTH: gl.constexpr = halves[0].shape[1]
     halves = [each.to(out.dtype.element_ty) for each in halves]
     if len(halves) == 2 and halves[0].numel * halves[0].dtype.primitive_bitwidth <= 4 * STAGING:
-        halves = (gl.join(halves[0], halves[1]).permute(0, 2, 1).reshape(halves[0].shape[0], 2 * WIDTH),)
+        halves = (side_by_side(halves[0], halves[1]),)
     ROWS: gl.constexpr = _row_layout(halves[0].shape[1])
     row = gl.arange(0, halves[0].shape[0], gl.SliceLayout(1, ROWS))  # with ROW in it, each would keep a register
     if SCATTER:
@@ -166,7 +171,7 @@ def _store(
         half, column = i + index // WIDTH, tile.column + COLUMN + index % WIDTH
         place = column + half * (gemm.outputs if gemm.fusion.gated else HALF_N)
         inside = (row < tile.rows - ROW)[:, None] & ((column if gemm.fusion.gated else place) < gemm.outputs)
-        gl.store(starts + place, _along_rows(halves[i]), inside)
+        gl.store(starts + place, along_rows(halves[i]), inside)
 
 
 @gluon.jit
@@ -183,7 +188,7 @@ def _rescale(
     if values.shape[1] == HALF_N:
         peak = gl.max(gl.abs(values), 1)
     else:  # the other warpgroup holds the rest of the block
-        values = _along_rows(values)
+        values = along_rows(values)
         peak = gl.max(gl.abs(values), 1)
         row_max.index(GROUP).slice(0, peak.shape[0]).store(peak)
         run("bar.sync 15, 256;")

@@ -1,0 +1,129 @@
+"""The epilogue of the down projection's input gradient, which takes that gradient on through the activation.
+
+It does what `activate_routes` does in a pass of its own. A route weight's gradient is a sum over a whole row, so each
+warpgroup stores its share of that, and a small kernel adds the shares in order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .....schedule import Plan
+from ....common.activations import value_and_slopes
+from ....common.launch import launch
+from ...tiled.queue import routes_of
+from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile
+from ..pipeline.accumulators import SHARE
+from ..pipeline.records import HALF_N
+from .epilogue import along_rows, side_by_side
+
+_ROUTES = 256
+_WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def finish_backward(
+    lows: gl.tuple, highs: gl.tuple, tile: WorkTile, gemm: Gemm, work: Worklist, GROUP: gl.constexpr
+) -> None:
+    """A loop over the chunks keeps the code short. It carries words, as each 16-bit value would take a register."""
+    row = gl.arange(0, CHUNK, gl.SliceLayout(1, _WORDS))
+    word = gl.arange(0, SHARE, gl.SliceLayout(0, _WORDS))[None, :]
+    column = (tile.column + GROUP * SHARE) // 2 + word // (SHARE // 2) * (HALF_N // 2) + word % (SHARE // 2)
+    column = gl.max_contiguous(gl.multiple_of(column, [1, 4]), [1, 4])
+    inside = column < gemm.outputs // 16 * 8
+    route = routes_of(work, tile, row)
+    loaded, upstreams = _load(gemm, work, route, column, inside), ()
+    for j in gl.static_range(len(lows)):
+        both = side_by_side(lows[j].to(gemm.out.dtype.element_ty), highs[j].to(gemm.out.dtype.element_ty))
+        even, odd = along_rows(both).reshape(CHUNK, SHARE, 2).split()
+        upstreams += (gl.convert_layout(_pack(even, odd, even.dtype), _WORDS, assert_trivial=True),)
+    for first in range(0, tile.rows, CHUNK):
+        following = routes_of(work, tile, first + CHUNK + row)
+        share = _finish_chunk(upstreams[0], loaded, gemm, route, column, inside & (first + row < tile.rows)[:, None])
+        place = (tile.column // HALF_N + GROUP).to(gl.int64) * work.rows + route
+        gl.store(gemm.backward.shares + place, share, first + row < tile.rows)
+        upstreams, route = upstreams[1:] + upstreams[-1:], following
+        loaded = _load(gemm, work, route, column, inside & (first + CHUNK < tile.rows))
+
+
+@gluon.jit
+def _load(gemm: Gemm, work: Worklist, route: gl.tensor, column: gl.tensor, inside: gl.tensor) -> gl.tuple:
+    """Words of `up`, then of the gate if there is one, and last the route weights if there are any."""
+    loaded = (gl.load(_words(gemm.backward.up, gemm.backward.stride, route, column), inside, 0),)
+    if gemm.backward.gate is not None:
+        loaded += (gl.load(_words(gemm.backward.gate, gemm.backward.stride, route, column), inside, 0),)
+    if work.weights is not None:
+        loaded += (gl.load(work.weights + route),)
+    return loaded
+
+
+@gluon.jit
+def _finish_chunk(
+    upstream: gl.tensor, loaded: gl.tuple, gemm: Gemm, route: gl.tensor, column: gl.tensor, inside: gl.tensor
+) -> gl.tensor:
+    """Stores the activation and its two gradients, and gives the share of the route weights' gradient."""
+    DTYPE: gl.constexpr = gemm.out.dtype.element_ty
+    ACTIVATION: gl.constexpr = gl.constexpr(gemm.fusion.back_through)
+    weight = 1.0 if gemm.fusion.weight_at is None else loaded[len(loaded) - 1].to(gl.float32)[:, None]
+    products, values, of_gates, of_ups = 0.0, (), (), ()
+    for i in gl.static_range(2):
+        gate = None if gemm.backward.gate is None else _unpack(loaded[1], i, DTYPE)
+        value, by_gate, by_up = value_and_slopes(gate, _unpack(loaded[0], i, DTYPE), ACTIVATION)
+        gradient = _unpack(upstream, i, DTYPE)
+        products += gradient * value
+        values += (value * weight,)
+        of_gates += (gradient * weight * by_gate,)
+        of_ups += (gradient * weight * by_up,)
+    gl.store(_words(gemm.out, gemm.outputs, route, column), _pack(*values, DTYPE), inside)
+    if gemm.backward.gate is not None:
+        gl.store(_words(gemm.backward.of_gate, gemm.backward.of_stride, route, column), _pack(*of_gates, DTYPE), inside)
+    gl.store(_words(gemm.backward.of_up, gemm.backward.of_stride, route, column), _pack(*of_ups, DTYPE), inside)
+    return gl.sum(products, 1)
+
+
+@gluon.jit
+def _words(rows: gl.tensor, stride: gl.tensor, route: gl.tensor, column: gl.tensor) -> gl.tensor:
+    return rows.to(gl.pointer_type(gl.int32)) + route.to(gl.int64)[:, None] * (stride // 16 * 8) + column
+
+
+@gluon.jit
+def _pack(even: gl.tensor, odd: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    if even.dtype == DTYPE:
+        words = gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], gl.int32, True, 1)
+    else:
+        ROUND: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        words = gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, True, 1)
+    return words
+
+
+@gluon.jit
+def _unpack(words: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    if DTYPE.is_fp16():
+        values = (words >> 16 * HALF).to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
+    else:
+        values = (words & -0x10000 if HALF else words << 16).to(gl.float32, bitcast=True)
+    return values
+
+
+def count_shares(outputs: int) -> int:
+    """The second warpgroup has no share of a last tile that ends within the first one's outputs."""
+    return sum(-(-(outputs - first) // (2 * HALF_N.value)) for first in (0, SHARE.value))
+
+
+@triton.jit(do_not_specialize=["sorted_rows", "routes", "count"])
+def add_row_shares(
+    shares: tl.tensor, sorted_rows: tl.tensor, out: tl.tensor, routes: tl.tensor, count: tl.tensor, ROUTES: tl.constexpr
+) -> None:
+    route = tl.program_id(0) * ROUTES + tl.arange(0, ROUTES)
+    live, total = tl.load(sorted_rows + route, route < routes, -1) >= 0, tl.zeros([ROUTES], tl.float32)
+    for _ in range(count):
+        total += tl.load(shares + route, live, 0.0)
+        shares += routes
+    tl.store(out + route, total, route < routes)
+
+
+def add_shares(shares: torch.Tensor, plan: Plan, out: torch.Tensor) -> None:
+    count, routes = shares.shape
+    launch(add_row_shares, -(-routes // _ROUTES), shares, plan.rows, out, routes, count, _ROUTES)
