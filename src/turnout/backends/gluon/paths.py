@@ -16,7 +16,8 @@ from .tiled import TiledKernel
 
 _BYTES_PER_MICROSECOND = 24e3  # of a multiprocessor, while all read memory
 _DEPTH, _TILE_ROWS = ITEM_K.value, 256
-_ITEM_MICROSECONDS = {16: 0.16, 8: 0.2, 4: 0.11}  # by the weights' bits: a multiprocessor's, for a gate and an up item
+_ITEM_MICROSECONDS = {16: 0.264, 8: 0.162, 4: 0.093}  # by the weights' bits: a multiprocessor's, for gate and up
+_SORT_AND_COMBINE = 5.2
 
 
 def forward(kernel: TiledKernel, layer: Layer) -> None:
@@ -48,14 +49,19 @@ def _streams_faster(kernel: TiledKernel, layer: Layer, tokens: int) -> bool:
     (_, hidden, intermediate), codec = down.shape, codec_of(down, wide_dtype(layer))
     experts = streamed.expected_experts(layer, tokens)
     bits = 4 if codec.lines else 8 * down.data.itemsize
-    matrix = experts * hidden * intermediate * (bits + codec.lines / 8) / 8 / multiprocessors / _BYTES_PER_MICROSECOND
+    weight_bytes = 3 * experts * hidden * intermediate * (bits + codec.lines / 8) / 8
+    reading = weight_bytes / multiprocessors / _BYTES_PER_MICROSECOND
 
-    item = _ITEM_MICROSECONDS[bits] + 0.02 * (codec.lines > 2)
     up_items = experts * intermediate / STRIP / multiprocessors * hidden / _DEPTH
     down_items = ceil(hidden / STRIP / multiprocessors) * experts * ceil(intermediate / _DEPTH)
-    streaming = max(2 * matrix, item * up_items) + max(matrix, 0.42 * item * down_items)
+    streaming = _slower(reading, _ITEM_MICROSECONDS[bits] * (up_items + 0.47 * down_items))
 
     per_input = kernel.STEP_MICROSECONDS[bits] / _DEPTH
     waves = ceil(experts * ceil(2 * intermediate / _TILE_ROWS) / multiprocessors)
-    tail = 0.37 * per_input * (hidden + intermediate)
-    return streaming <= max(3 * matrix + tail, per_input * (waves * hidden + intermediate))
+    last_tile = 0.74 * per_input * intermediate
+    return streaming <= _SORT_AND_COMBINE + _slower(reading + last_tile, per_input * (waves * hidden + intermediate))
+
+
+def _slower(first: float, second: float) -> float:
+    """A smooth maximum: two limits that are nearly reached each cost some time."""
+    return (first**6 + second**6) ** (1 / 6)

@@ -24,7 +24,7 @@ from .mainloop import multiply
 from .tilings import HALF_N, WARPS, tiling
 
 FEW_ROWS, TAKES_SHARED = 16, False
-STEP_MICROSECONDS = {16: 1.2, 8: 1.2, 4: 0.7}
+STEP_MICROSECONDS = {16: 0.9, 8: 0.9, 4: 0.51}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ....activations import Activation
-from ....formats import PACKED
 from ....formats.strips import GRANULE, STRIP
 from ....routing import top_k_of
 from ....weights import Rows, Weight, gate_and_up
@@ -21,15 +20,13 @@ from ...common.padding import power_of_two
 from ...common.pdl import chained
 from ...common.strided import strided
 from ..formats import DECODERS, codec_of
+from ..fragments import ITEM_K
 from ..inputs import readable
 from ..numerics import unscaled_intermediate
 from ..operands import Codec, FlatMatrix, flat_matrix
 from .active_experts import MOST_ROUTES, find_active
 from .kernels import streamed_down, streamed_up
 from .mainloop import TOKENS
-
-# Registers for the second kernel where 64 spill: on SM80 and SM120, and in two loops over small groups.
-_ROOMY = 80  # two programs of 16 warps would not fit
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,11 @@ class _LayerShape:
     activation: Activation
     gated: bool
     weigh_bias: bool
+    run: int  # blocks of inputs that a warp of the second kernel takes in a turn
+
+    @property
+    def runs(self) -> int:
+        return -(-self.intermediate // (self.run * ITEM_K.value))
 
 
 class _Arguments(NamedTuple):
@@ -124,21 +126,31 @@ def forward(layer: Layer) -> None:
         *(routed.gate, routed.up, active, routed.between, factors, routed.table, tokens, *routed.constants, pdl),
         *(shared.gate, shared.up, shared.between, shared.table, *shared.constants),
         num_warps=8 if few else 4,
-        maxnreg=max(_registers(each)[0] for each in sets),
+        maxnreg=max(_up_registers(_codec(each)) for each in sets),
         launch_pdl=pdl,
     )
-    registers = max(_registers(each)[1] for each in sets)
-    few = hidden // STRIP <= 2 * gpu.multiprocessors and registers != _ROOMY
     launch(
         streamed_down,
         hidden // STRIP,
         *(routed.between, factors, routed.down, active, layer.addend, layer.status, out, out.stride()),
         *(tokens, *routed.constants, pdl),
         *(shared.between, scale, shared.down, *shared.constants),
-        num_warps=16 if few else 8,
-        maxnreg=registers,
+        num_warps=down_warps(layer),
+        maxnreg=128,
         launch_pdl=pdl,
     )
+
+
+def down_run(layer: Layer) -> int:
+    """One block of 4-bit weights for each warp would leave too few bytes in flight."""
+    return 2 if _codec(layer).lines else 1
+
+
+def down_warps(layer: Layer) -> int:
+    """A multiprocessor has registers for 16, which its programs share."""
+    assert layer.gpu is not None
+    blocks = -(-layer.experts.hidden_size // (STRIP * layer.gpu.multiprocessors)) * down_run(layer)
+    return 16 if blocks <= 2 else 8 if blocks <= 6 else 4
 
 
 def _codec(layer: Layer) -> Codec:
@@ -150,20 +162,17 @@ def _input_dtype(layer: Layer) -> torch.dtype:
     return layer.x.dtype if _codec(layer).takes_fp8 else wide_dtype(layer)
 
 
-def _registers(layer: Layer) -> tuple[int, int]:
-    """For each of the two kernels."""
-    if layer.experts.down.format not in PACKED:
-        return 128, 128
-    codec = _codec(layer)
-    assert layer.gpu is not None
-    spills = layer.gpu.capability not in (86, 89, 90) or (codec.lines > 4 and layer.runs_shared)
-    return 96 if codec.lines > 4 or codec.split_scales else 80, _ROOMY if spills else 64
+def _up_registers(codec: Codec) -> int:
+    if not codec.lines:
+        return 128
+    return 96 if codec.lines > 4 or codec.split_scales else 80
 
 
 def _arguments(layer: Layer, x: torch.Tensor, top_k: int) -> _Arguments:
     experts, codec, decoder = layer.experts, _codec(layer), DECODERS[layer.experts.down.format]
     gate, up = gate_and_up(experts)
-    shape = _LayerShape(*experts.down.shape, top_k, experts.activation, gate is not None, experts.weight_on == "output")
+    form = experts.activation, gate is not None, experts.weight_on == "output"
+    shape = _LayerShape(*experts.down.shape, top_k, *form, down_run(layer))
     return _Arguments(
         flat_matrix(gate or up),
         flat_matrix(up),

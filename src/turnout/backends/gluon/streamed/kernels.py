@@ -191,7 +191,6 @@ def streamed_down(
     SUMS: gl.constexpr = sums_layout(ITEMS)
     INPUTS: gl.constexpr = operand_layout(1, ITEMS, CODEC.k_width)
     RESULT: gl.constexpr = gl.SliceLayout(0, totals_layout(ITEMS))
-    BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
     first_output = gl.program_id(0) * STRIP
     output = _outputs_from(first_output)
     token = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULT))[None, :]
@@ -215,10 +214,12 @@ def streamed_down(
         LAST: gl.constexpr = (SHARED.intermediate - 1) // (ITEM_K * ITEMS) * ITEMS
         shared_sums += _shared_turn(shared_weights, shared_between, LAST, T, SHARED_DECODE, SHARED_CODEC, SHARED)
         sums = shared_sums * (shared_terms[0] * as_factor(shared_terms[1], SHARED_CODEC))
-    for first in range(0, experts * BLOCKS, ITEMS):  # no load needs another of its turn, so a turn waits only once
-        block = _slots_and_blocks(first, BLOCKS)[1]
+    for first in range(0, experts * LAYER.runs, ITEMS):  # no load needs another of its turn, so a turn waits once
+        block, inputs = _slots_and_blocks(first, LAYER)[1], ()
         row, chose = row_of(per_item(entry, INPUTS), along(TOKENS, 2, INPUTS))
-        inputs = load_inputs(between + row * LAYER.intermediate, chose, block, LAYER.intermediate)
+        for i in gl.static_range(gl.constexpr(LAYER.run)):
+            present = chose & per_item(_exists(block, i, LAYER), INPUTS)
+            inputs += (load_inputs(between + row * LAYER.intermediate, present, block + i, LAYER.intermediate),)
         row, chose = row_of(per_item(entry, SUMS), along(TOKENS, 2, SUMS))
         factor = gl.load(factors + row, chose, 0.0)
         row_factor = 1.0
@@ -226,7 +227,10 @@ def streamed_down(
             rows = first_output + along(STRIP, 1, SUMS)
             row_factor = ROW_FACTOR(down, expert_of(per_item(entry, SUMS)), rows, LAYER.intermediate, CODEC)
         entry, following = following, _load_entries(active, first + 2 * ITEMS, experts, LAYER)
-        sums += gl.where(chose, multiply(weights, inputs, DECODE, CODEC) * (factor * as_factor(row_factor, CODEC)), 0.0)
+        product = multiply(weights[0], inputs[0], DECODE, CODEC)
+        for i in gl.static_range(1, gl.constexpr(LAYER.run)):
+            product += multiply(weights[i], inputs[i], DECODE, CODEC)
+        sums += gl.where(chose, product * (factor * as_factor(row_factor, CODEC)), 0.0)
         weights = _load_items(down, entry, first + ITEMS, first_output, LOAD, CODEC, LAYER)
     target = out + token.to(gl.int64) * out_strides[0] + output.to(gl.int64) * out_strides[1]
     gl.store(target, add_up(sums) + parked.load(RESULT), token < T)
@@ -296,16 +300,22 @@ def _shared_weight(scale: Strided, token: gl.tensor, T: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _load_entries(active: ActiveExperts, first: gl.tensor, experts: gl.tensor, LAYER: gl.constexpr) -> gl.tensor:
-    BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
-    slot = _slots_and_blocks(first, BLOCKS)[0]
+    slot = _slots_and_blocks(first, LAYER)[0]
     return gl.load(active.entries + 1 + slot, slot < experts, 0)
 
 
 @gluon.jit
-def _slots_and_blocks(first: gl.tensor, BLOCKS: gl.constexpr) -> gl.tuple:
-    """Of a turn's items: the place of each one's expert in the list, and its block of that expert's inputs."""
-    item = (first + item_numbers()).to(gl.uint32)
-    return (item // BLOCKS).to(gl.int32), (item % BLOCKS).to(gl.int32)
+def _slots_and_blocks(first: gl.tensor, LAYER: gl.constexpr) -> gl.tuple:
+    """Of a turn's runs: the place of each one's expert in the list, and its first block of that expert's inputs."""
+    run = (first + item_numbers()).to(gl.uint32)
+    return (run // LAYER.runs).to(gl.int32), (run % LAYER.runs).to(gl.int32) * LAYER.run
+
+
+@gluon.jit
+def _exists(block: gl.tensor, I: gl.constexpr, LAYER: gl.constexpr) -> gl.tensor:
+    """Whether the run from `block` has an I-th block. Only an expert's last run can be short."""
+    ALWAYS: gl.constexpr = ((LAYER.runs - 1) * LAYER.run + I) * ITEM_K < LAYER.intermediate
+    return ((block + I) * ITEM_K < LAYER.intermediate) | ALWAYS
 
 
 @gluon.jit
@@ -318,9 +328,11 @@ def _load_items(
     CODEC: gl.constexpr,
     LAYER: gl.constexpr,
 ) -> gl.tuple:
-    BLOCKS: gl.constexpr = (LAYER.intermediate + ITEM_K - 1) // ITEM_K
-    block = _slots_and_blocks(first, BLOCKS)[1]
-    return LOAD(down, expert_of(entry), first_output + 0 * block, block, entry != 0, LAYER.intermediate, CODEC)
+    block, items = _slots_and_blocks(first, LAYER)[1], ()
+    for i in gl.static_range(gl.constexpr(LAYER.run)):
+        live = (entry != 0) & _exists(block, i, LAYER)
+        items += (LOAD(down, expert_of(entry), first_output + 0 * block, block + i, live, LAYER.intermediate, CODEC),)
+    return items
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from ..formats import LOOPS
 from .kernel import run_gemms
 
 FEW_ROWS, TAKES_SHARED = 32, True
-STEP_MICROSECONDS = {16: 0.56, 8: 0.59, 4: 0.6}
+STEP_MICROSECONDS = {16: 0.44, 8: 0.44, 4: 0.44}
 
 
 def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
