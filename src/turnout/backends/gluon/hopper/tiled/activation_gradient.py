@@ -13,13 +13,17 @@ from triton.experimental.gluon import language as gl
 from .....schedule import Plan
 from ....common.activations import value_and_slopes
 from ....common.launch import launch
+from ...intrinsics import run
 from ...tiled.queue import routes_of
 from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile
 from ..pipeline.accumulators import SHARE
 from ..pipeline.records import HALF_N
-from .epilogue import along_rows, side_by_side
+from ..pipeline.ring import swizzled
+from .epilogue import side_by_side
 
 _ROUTES = 256
+_BAND = gl.constexpr(8)  # rows, of which a thread has 16 bytes
+_VALUES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 
 
@@ -27,25 +31,45 @@ _WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 def finish_backward(
     lows: gl.tuple, highs: gl.tuple, tile: WorkTile, gemm: Gemm, work: Worklist, GROUP: gl.constexpr
 ) -> None:
-    """A loop over the chunks keeps the code short. It carries words, as each 16-bit value would take a register."""
-    row = gl.arange(0, CHUNK, gl.SliceLayout(1, _WORDS))
+    """A loop over the chunks keeps the code short. It carries words, as each 16-bit value would take a register.
+
+    A chunk is finished in bands of rows. Each band then loads for the next chunk, so memory works while the others do.
+    """
+    BANDS: gl.constexpr = CHUNK // _BAND
+    row = gl.arange(0, _BAND, gl.SliceLayout(1, _WORDS))
     word = gl.arange(0, SHARE, gl.SliceLayout(0, _WORDS))[None, :]
     column = (tile.column + GROUP * SHARE) // 2 + word // (SHARE // 2) * (HALF_N // 2) + word % (SHARE // 2)
     column = gl.max_contiguous(gl.multiple_of(column, [1, 4]), [1, 4])
     inside = column < gemm.outputs // 16 * 8
-    route = routes_of(work, tile, row)
-    loaded, upstreams = _load(gemm, work, route, column, inside), ()
+    shares = gemm.backward.shares + (tile.column // HALF_N + GROUP).to(gl.int64) * work.rows
+    routes, loaded, upstreams = (), (), ()
+    for i in gl.static_range(2 * BANDS):
+        routes += (routes_of(work, tile, i * _BAND + row),)
     for j in gl.static_range(len(lows)):
-        both = side_by_side(lows[j].to(gemm.out.dtype.element_ty), highs[j].to(gemm.out.dtype.element_ty))
-        even, odd = along_rows(both).reshape(CHUNK, SHARE, 2).split()
-        upstreams += (gl.convert_layout(_pack(even, odd, even.dtype), _WORDS, assert_trivial=True),)
+        upstreams += _as_bands(lows[j], highs[j], gemm.out.dtype.element_ty)
+        if j == 0:  # which has freed registers
+            for i in gl.static_range(BANDS):
+                loaded += (_load(gemm, work, routes[i], column, inside),)
     for first in range(0, tile.rows, CHUNK):
-        following = routes_of(work, tile, first + CHUNK + row)
-        share = _finish_chunk(upstreams[0], loaded, gemm, route, column, inside & (first + row < tile.rows)[:, None])
-        place = (tile.column // HALF_N + GROUP).to(gl.int64) * work.rows + route
-        gl.store(gemm.backward.shares + place, share, first + row < tile.rows)
-        upstreams, route = upstreams[1:] + upstreams[-1:], following
-        loaded = _load(gemm, work, route, column, inside & (first + CHUNK < tile.rows))
+        for i in gl.static_range(BANDS):
+            rows_left = tile.rows - first - i * _BAND
+            share = _finish_band(upstreams[0], loaded[0], gemm, routes[0], column, inside & (row < rows_left)[:, None])
+            gl.store(shares + routes[0], share, row < rows_left)
+            upstreams = upstreams[1:] + upstreams[-1:]
+            loaded = loaded[1:] + (_load(gemm, work, routes[BANDS], column, inside & (rows_left > CHUNK)),)
+            routes = routes[1:] + (routes_of(work, tile, first + 2 * CHUNK + i * _BAND + row),)
+            run("pmevent 0;")  # or ptxas leaves every store and load to the end of the turn
+
+
+@gluon.jit
+def _as_bands(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    both, bands = side_by_side(low.to(DTYPE), high.to(DTYPE)), ()
+    staged = gl.allocate_shared_memory(DTYPE, both.shape, swizzled(DTYPE), both)
+    for first in gl.static_range(0, CHUNK, _BAND):
+        even, odd = staged.slice(first, _BAND).load(_VALUES).reshape(_BAND, SHARE, 2).split()
+        words = gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], gl.int32, True, 1)
+        bands += (gl.convert_layout(words, _WORDS, assert_trivial=True),)
+    return bands
 
 
 @gluon.jit
@@ -60,7 +84,7 @@ def _load(gemm: Gemm, work: Worklist, route: gl.tensor, column: gl.tensor, insid
 
 
 @gluon.jit
-def _finish_chunk(
+def _finish_band(
     upstream: gl.tensor, loaded: gl.tuple, gemm: Gemm, route: gl.tensor, column: gl.tensor, inside: gl.tensor
 ) -> gl.tensor:
     """Stores the activation and its two gradients, and gives the share of the route weights' gradient."""
@@ -90,12 +114,8 @@ def _words(rows: gl.tensor, stride: gl.tensor, route: gl.tensor, column: gl.tens
 
 @gluon.jit
 def _pack(even: gl.tensor, odd: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    if even.dtype == DTYPE:
-        words = gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], gl.int32, True, 1)
-    else:
-        ROUND: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $2, $1;"
-        words = gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, True, 1)
-    return words
+    ROUND: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -128,7 +128,7 @@ def _row_layout(columns: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def along_rows(values: gl.tensor) -> gl.tensor:
+def _along_rows(values: gl.tensor) -> gl.tensor:
     ROWS: gl.constexpr = _row_layout(values.shape[1])
     if values.shape[0] == SHARE or values.type.layout == ROWS:
         turned = gl.convert_layout(values, ROWS)
@@ -171,7 +171,7 @@ def _store(
         half, column = i + index // WIDTH, tile.column + COLUMN + index % WIDTH
         place = column + half * (gemm.outputs if gemm.fusion.gated else HALF_N)
         inside = (row < tile.rows - ROW)[:, None] & ((column if gemm.fusion.gated else place) < gemm.outputs)
-        gl.store(starts + place, along_rows(halves[i]), inside)
+        gl.store(starts + place, _along_rows(halves[i]), inside)
 
 
 @gluon.jit
@@ -188,7 +188,7 @@ def _rescale(
     if values.shape[1] == HALF_N:
         peak = gl.max(gl.abs(values), 1)
     else:  # the other warpgroup holds the rest of the block
-        values = along_rows(values)
+        values = _along_rows(values)
         peak = gl.max(gl.abs(values), 1)
         row_max.index(GROUP).slice(0, peak.shape[0]).store(peak)
         run("bar.sync 15, 256;")
