@@ -24,6 +24,7 @@ _BETTER_TILES = {  # by step, hidden size and tokens: the best of up to six trie
     ("down", 2048, 16384): _tile(cluster_m=1, cluster_n=2),
     ("down", 4096, 1024): _tile(tile_n=208, pingpong=True, cluster_m=1, cluster_n=2),
 }
+_FEWEST_TOKENS_TRIED = 1024  # smaller batches take its tiles: the usual one pairs two tiles of an expert's rows
 
 
 def sonic(layer: Layer) -> Forward | None:
@@ -34,7 +35,8 @@ def sonic(layer: Layer) -> Forward | None:
     (experts, hidden, intermediate), top_k = second.shape, layer.router.top_k
 
     def forward(batch: Batch) -> torch.Tensor:
-        tiles = {step: _BETTER_TILES.get((step, hidden, len(batch.x)), _tile()) for step in ("gate_up", "down")}
+        tuned_for = max(len(batch.x), _FEWEST_TOKENS_TRIED)
+        tiles = {step: _BETTER_TILES.get((step, hidden, tuned_for), _tile()) for step in ("gate_up", "down")}
         softmax_after_choosing, renormalize = True, False
         weights, ids = TC_Softmax_Topk_Router_Function.apply(
             batch.logits, experts, top_k, softmax_after_choosing, renormalize
