@@ -7,6 +7,7 @@ Wide tiles with scales or codes are multiplied the other way round: see `Tile`.
 import triton
 import triton.language as tl
 
+from ..common.ordering import keep_order
 from .formats.matrix import add_product
 
 
@@ -61,6 +62,8 @@ def multiply(
                 total = add_product(sums[i], weights, tokens, factor, TILE)
             updated += (total,)
         sums = updated
+    if TILE.run == 2:
+        keep_order()  # or ptxas 12.9 reads a sum before the last wait, and serialises every wgmma
     if PIECES == 2:
         sums = (_stacked(sums[0], sums[1]),)
     if FORM.x_block == 0:

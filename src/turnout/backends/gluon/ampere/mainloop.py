@@ -8,8 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
+from ...common.ordering import keep_order
 from ..fragments import ITEM_K, STRIP, item_numbers
-from ..intrinsics import load_acquire, run
+from ..intrinsics import load_acquire
 from ..operands import FlatMatrix
 from ..tiled.records import Gemm, Worklist, WorkTile
 from .fragments import product_layout, token_operand, weight_operands
@@ -106,7 +107,7 @@ def _add_step(
     added = ()
     for chunk in gl.static_range(CHUNKS):
         if CHUNKS > 1 and chunk * sums[0].shape[1] % 32 == 0 and (chunk > 0 or STEP > 0):
-            run("pmevent 0;")  # ptxas moves nothing across it. Left alone, it loads so early that it spills
+            keep_order()  # left alone, ptxas loads so early that it spills
         if chunk + 1 < CHUNKS:
             tokens += (token_operand(feed.buffers[STEP // 2 * CHUNKS + chunk + 1], turn, STEP % 2, CODEC),)
         elif STEP + 1 < STEPS:

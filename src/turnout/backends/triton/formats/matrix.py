@@ -11,6 +11,7 @@ from ....formats.fp8_block import FP8
 from ....strides import last_offset
 from ....weights import MAX_SIDE, Rows, Weight
 from ...common.fp8 import as_bytes
+from ...common.ordering import keep_order
 from .decode import decode_fp8
 
 
@@ -98,8 +99,7 @@ def add_product(
     if factor is None:
         total = dot(weights, tokens, total, TILE)
     elif TILE.is_wide and TILE.block_n > TILE.piece:
-        # Registers hold one piece's product. ptxas moves nothing across this, nor LLVM an impure sum.
-        tl.inline_asm_elementwise("pmevent 0; // $0", "=r", [], tl.int32, False, 1)
+        keep_order()  # registers hold one piece's product. LLVM is held by the sum, which is impure
         terms = [dot(weights, tokens, None, TILE), factor, total]
         total = tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", terms, tl.float32, False, 1)
     else:

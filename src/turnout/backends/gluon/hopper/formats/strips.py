@@ -14,6 +14,7 @@ from .....formats.fp8_block import FP8
 from .....weights import Rows
 from .... import Layer, Matmul, Numerics
 from ....common.numerics import outputs_dtype, weights_of
+from ....common.ordering import keep_order
 from ....common.padding import padded
 from ...formats.strips import mantissas, strip_scales
 from ...fragments import GRANULE, STRIP
@@ -235,6 +236,8 @@ def _multiply_by_warpgroup(
                 if granule + 1 < GRANULES:
                     loaded += (_load_share(ring, stage, half, GROUP, granule + 1, CODEC),)
             ahead = loaded
+            if granule == 0 and BLOCK_M == 128 and CODEC.groups == 4:
+                keep_order()  # or ptxas 12.9 decodes so early that it spills
         stage = await_full(ring, step + gl.minimum(k + 1, steps - 1))
         ahead = _load_share(ring, stage, 0, GROUP, 0, CODEC), _load_share(ring, stage, 1, GROUP, 0, CODEC)
         new_unit = _load_mantissas(ring, stage, GROUP, CODEC) if CODEC.split_scales else ()

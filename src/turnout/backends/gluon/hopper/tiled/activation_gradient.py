@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from .....schedule import Plan
 from ....common.activations import value_and_slopes
 from ....common.launch import launch
-from ...intrinsics import run
+from ....common.ordering import keep_order
 from ...tiled.queue import routes_of
 from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile
 from ..pipeline.accumulators import SHARE
@@ -55,10 +55,10 @@ def finish_backward(
             rows_left = tile.rows - first - i * _BAND
             share = _finish_band(upstreams[0], loaded[0], gemm, routes[0], column, inside & (row < rows_left)[:, None])
             gl.store(shares + routes[0], share, row < rows_left)
-            upstreams = upstreams[1:] + upstreams[-1:]
-            loaded = loaded[1:] + (_load(gemm, work, routes[BANDS], column, inside & (rows_left > CHUNK)),)
-            routes = routes[1:] + (routes_of(work, tile, first + 2 * CHUNK + i * _BAND + row),)
-            run("pmevent 0;")  # or ptxas leaves every store and load to the end of the turn
+            loaded += (_load(gemm, work, routes[BANDS], column, inside & (rows_left > CHUNK)),)
+            routes += (routes_of(work, tile, first + 2 * CHUNK + i * _BAND + row),)
+            upstreams, loaded, routes = upstreams[1:] + upstreams[-1:], loaded[1:], routes[1:]
+            keep_order()  # or ptxas leaves every store and load to the end of the turn
 
 
 @gluon.jit
