@@ -14,6 +14,13 @@ from turnout.formats import fp8_block
 QWEN3 = PRESETS["qwen3-30b"]
 LAYERS = ("deepseek-v3-ep8", "qwen3-30b-fp8", "qwen3-30b", "mixtral-8x7b", "gpt-oss-20b", "deepseek-v4-flash")
 TOKENS = (1, 8, 64, 256, 1024, 4096, 16384)
+_UNTUNED = {  # no choice of kernel or tile was made on these
+    "olmoe": Preset("dense", 2048, 1024, 64, Router(8)),
+    "deepseek-v2-lite": Preset("dense", 2048, 1408, 64, Router(6)),
+    "minimax-m2-ep4": Preset("fp8_block", 3072, 1536, 256, Router(8), held=64),
+    "qwen3-coder-480b-tp4": Preset("fp8_block", 6144, 640, 160, Router(8)),
+    "qwen3-next-mxfp4": Preset("mxfp4", 2048, 512, 512, Router(10)),
+}
 
 
 class Grid(NamedTuple):
@@ -24,6 +31,7 @@ class Grid(NamedTuple):
 GRIDS = {
     "main": Grid(LAYERS, TOKENS),
     "other": Grid(("granite-1b", "qwen3-235b-tp4", "kimi-k2-ep8", "gpt-oss-120b"), (3, 24, 100, 700, 3000)),
+    "decoding": Grid((*_UNTUNED, "deepseek-v4.1-flash"), (2, 4, 8, 16, 32)),
     "quantised": Grid(
         ("kimi-k2-int4-ep8", "qwen3-30b-awq", "qwen3-30b-nvfp4", "glm-air-fp8-channel", "deepseek-v4-flash-w4a8"),
         TOKENS,
@@ -65,7 +73,7 @@ Forward = Callable[[Batch], torch.Tensor]
 
 def make_layer(preset: str | Preset, token_counts: Sequence[int], device: torch.device = DEVICE) -> Layer:
     """With random weights. DeepSeek-V3 keeps its grouped router; the rest use softmax, as every peer can."""
-    preset = PRESETS[preset] if isinstance(preset, str) else preset
+    preset = (PRESETS | _UNTUNED)[preset] if isinstance(preset, str) else preset
     loaded, router, choice_bias = random_layer(preset, device), Router(preset.router.top_k), None
     if preset.router.num_groups > 1:
         assert loaded.choice_bias is not None
