@@ -133,7 +133,7 @@ def test_hoppers_weight_gradients(dtype, backend, device):
     counts = torch.tensor([130, 0, 3, 32, 33, 128, 1, 2500, 257, 0, 100])  # the last is held elsewhere
     ids = torch.repeat_interleave(counts)[torch.randperm(3184, generator=torch.Generator().manual_seed(0))]
     plan = turnout.plan(ids.view(-1, 4).to(device), 10, backend="torch")
-    for turn, (height, width) in enumerate(((128, 256), (272, 336), (768, 1536), (1280, 704))):
+    for turn, (height, width) in enumerate(((128, 256), (272, 336), (768, 1536), (1280, 704), (560, 272))):
         left = testing.random_rows(3184, height, dtype=dtype, device=device)
         right = testing.random_rows(796, width, dtype=dtype, device=device, seed=1)
         left[ids == 10] = torch.nan
