@@ -13,7 +13,7 @@ from ..inputs import is_aligned
 from ..tiled.records import Backward
 from . import decline, grouped_mm
 from .dgrad import has_dgrad_loop
-from .tiled.activation_gradient import add_shares, count_shares
+from .tiled.activation_gradient import add_up_shares, count_shares
 from .wgrad import takes as takes_wgrad
 from .wgrad import wgrad as hopper_wgrad
 
@@ -51,7 +51,7 @@ def multiply_and_activate(
     shares = rows.new_empty(count_shares(size), routes, dtype=torch.float32)
     backward = Backward(*columns[:2], work.up.stride(0), *columns[2:], gradients.up.stride(0), shares)
     grouped_mm(matmul, back_through=work.activation, backward=backward)
-    add_shares(shares, plan, gradients.weights)
+    add_up_shares(shares, plan, gradients.weights)
     return True
 
 

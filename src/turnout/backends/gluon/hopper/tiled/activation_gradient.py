@@ -144,6 +144,6 @@ def add_row_shares(
     tl.store(out + route, total, route < routes)
 
 
-def add_shares(shares: torch.Tensor, plan: Plan, out: torch.Tensor) -> None:
+def add_up_shares(shares: torch.Tensor, plan: Plan, out: torch.Tensor) -> None:
     count, routes = shares.shape
     launch(add_row_shares, -(-routes // _ROUTES), shares, plan.rows, out, routes, count, _ROUTES)
