@@ -1,0 +1,78 @@
+"""Turnout's times on the main grid with other versions of Triton, over those with the installed one.
+
+    pip install --no-deps --target triton-3.8 'triton==3.8.*'
+    PYTHONPATH=tests python benchmarks/tritons.py triton-3.8
+
+Each layer has a process for each version, and they take turns. Cells are measured and checked as in compare.py.
+"""
+
+import argparse
+import math
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from unittest.mock import patch
+
+import triton
+from compare import Contest
+from harness import begin
+from layers import LAYERS, TOKENS
+from report import markdown
+from workers import Worker
+
+
+class Side(Contest):
+    def __init__(self, layer: str) -> None:
+        super().__init__(layer, argparse.Namespace(tokens=TOKENS, skew=0.0, peers=[], backend=None, as_sm=None))
+
+    def version(self) -> str:
+        return triton.__version__
+
+
+def start(layer: str, folder: Path | None, stack: ExitStack) -> Worker:
+    """A new process is born with this one's `sys.path`."""
+    with patch.object(sys, "path", sys.path if folder is None else [str(folder.resolve()), *sys.path]):
+        worker = Worker(f"{layer} with {folder or 'the installed Triton'}", partial(Side, layer))
+    stack.callback(worker.stop)
+    return worker
+
+
+def microseconds(sides: list[Worker], tokens: int) -> list[float]:
+    """Large batches go there and back, so that a warming GPU favours none. NaN where a side failed."""
+    times: dict[Worker, list[float]] = {side: [] for side in sides}
+    for side in sides + sides[::-1] * (tokens >= 1024):
+        timings = side.ask("measure", tokens)
+        times[side].append(timings[0].us if timings and timings[0].us else math.nan)
+    return [mean(each) for each in times.values()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="+", type=Path, help="each holds a version's `triton` package")
+    parser.add_argument("--patience", type=float, default=1200, help="seconds for each process to compile")
+    args, cells = parser.parse_args(), {}
+    if missing := [folder for folder in args.folders if not (folder / "triton").is_dir()]:
+        parser.error(f"folders: expected a package named triton in {missing[0]}")
+    begin()
+    with ExitStack() as stack:
+        layers = {layer: [start(layer, folder, stack) for folder in (None, *args.folders)] for layer in LAYERS}
+        for side in (side for sides in layers.values() for side in sides):
+            side.answer(args.patience)
+        versions = [side.ask("version") for side in layers[LAYERS[0]]]
+        for layer, sides in layers.items():
+            for tokens in TOKENS:
+                cells[layer, tokens] = microseconds(sides, tokens)
+                print(f"{layer:<20}{tokens:>6}", *(f"{us:>9.1f}" for us in cells[layer, tokens]))
+    for index, version in enumerate(versions[1:], 1):
+        ratios = {cell: times[index] / times[0] for cell, times in cells.items()}
+        rows = [(layer, *(f"{ratios[layer, tokens]:.2f}" for tokens in TOKENS)) for layer in LAYERS]
+        overall = math.prod(ratios.values()) ** (1 / len(ratios))  # NaN if a cell is
+        print(f"\nTriton {version} over {versions[0]}: geometric mean {overall:.3f}\n")
+        print(markdown(("T =", *TOKENS), "<" + ">" * len(TOKENS), rows))
+    sys.exit(any(math.isnan(us) for times in cells.values() for us in times))
+
+
+if __name__ == "__main__":
+    main()
