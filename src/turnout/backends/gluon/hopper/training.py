@@ -27,30 +27,26 @@ def project(matmul: Matmul, terms: tuple[Term, ...], transposed: bool = False) -
 
 
 def multiply(terms: tuple[Term, ...], plan: Plan, out: torch.Tensor, add: bool, gpu: Gpu | None) -> None:
-    rows, weight = terms[0]
-    is_dense = not weight.is_quantized
-    matmul = Matmul(rows, None, Weight(weight.data.mT) if is_dense else weight, plan, None, None, out, gpu)
-    has_a_loop = is_dense or (rows.dtype == out.dtype == torch.bfloat16 and has_dgrad_loop(weight))
-    if add or min(weight.shape[1:]) <= LOW_RANK or not has_a_loop or decline(matmul):
+    if add or (matmul := _as_matmul(terms[0], plan, out, gpu)) is None:
         portable.multiply(terms, plan, out, add, gpu)
     else:
-        project(matmul, terms[1:], transposed=not is_dense)
+        project(matmul, terms[1:], transposed=matmul.weight.is_quantized)
 
 
 def multiply_and_activate(
     term: Term, work: Activating, gradients: ActivationGradients, plan: Plan, gpu: Gpu | None
 ) -> bool:
     (rows, weight), (routes, size) = term, work.out.shape
-    if weight.is_quantized or min(weight.shape[1:]) <= LOW_RANK or work.up.dtype != rows.dtype:
+    columns = work.gate, work.up, gradients.gate, gradients.up
+    if weight.is_quantized or work.up.dtype != rows.dtype:
+        return False
+    matmul = _as_matmul(term, plan, work.out, gpu)
+    if matmul is None or not all(each is None or is_aligned(each) for each in columns):
         return False
     weights = None if work.weights is None else work.weights.view(-1)
-    matmul = Matmul(rows, None, Weight(weight.data.mT), plan, None, weights, work.out, gpu)
-    columns = work.gate, work.up, gradients.gate, gradients.up
-    if decline(matmul) or not all(each is None or is_aligned(each) for each in columns):
-        return False
     shares = rows.new_empty(count_shares(size), routes, dtype=torch.float32)
     backward = Backward(*columns[:2], work.up.stride(0), *columns[2:], gradients.up.stride(0), shares)
-    grouped_mm(matmul, back_through=work.activation, backward=backward)
+    grouped_mm(matmul._replace(route_weights=weights), back_through=work.activation, backward=backward)
     add_up_shares(shares, plan, gradients.weights)
     return True
 
@@ -62,6 +58,15 @@ def wgrad(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor
         hopper_wgrad(left, right, plan, out, gpu)
     else:
         portable.wgrad(left, right, plan, out, gpu)
+
+
+def _as_matmul(term: Term, plan: Plan, out: torch.Tensor, gpu: Gpu | None) -> Matmul | None:
+    """For the tiled kernel, if that takes the term."""
+    rows, weight = term
+    is_dense = not weight.is_quantized
+    matmul = Matmul(rows, None, Weight(weight.data.mT) if is_dense else weight, plan, None, None, out, gpu)
+    has_a_loop = is_dense or (rows.dtype == out.dtype == torch.bfloat16 and has_dgrad_loop(weight))
+    return None if min(weight.shape[1:]) <= LOW_RANK or not has_a_loop or decline(matmul) else matmul
 
 
 def _is_lora(term: Term, routes: int) -> bool:

@@ -135,21 +135,21 @@ def forward(layer: Layer) -> None:
         *(routed.between, factors, routed.down, active, layer.addend, layer.status, out, out.stride()),
         *(tokens, *routed.constants, pdl),
         *(shared.between, scale, shared.down, *shared.constants),
-        num_warps=down_warps(layer),
+        num_warps=_down_warps(layer),
         maxnreg=128,
         launch_pdl=pdl,
     )
 
 
-def down_run(layer: Layer) -> int:
+def _down_run(layer: Layer) -> int:
     """One block of 4-bit weights for each warp would leave too few bytes in flight."""
     return 2 if _codec(layer).lines else 1
 
 
-def down_warps(layer: Layer) -> int:
+def _down_warps(layer: Layer) -> int:
     """A multiprocessor has registers for 16, which its programs share."""
     assert layer.gpu is not None
-    blocks = -(-layer.experts.hidden_size // (STRIP * layer.gpu.multiprocessors)) * down_run(layer)
+    blocks = -(-layer.experts.hidden_size // (STRIP * layer.gpu.multiprocessors)) * _down_run(layer)
     return 16 if blocks <= 2 else 8 if blocks <= 6 else 4
 
 
@@ -172,7 +172,7 @@ def _arguments(layer: Layer, x: torch.Tensor, top_k: int) -> _Arguments:
     experts, codec, decoder = layer.experts, _codec(layer), DECODERS[layer.experts.down.format]
     gate, up = gate_and_up(experts)
     form = experts.activation, gate is not None, experts.weight_on == "output"
-    shape = _LayerShape(*experts.down.shape, top_k, *form, down_run(layer))
+    shape = _LayerShape(*experts.down.shape, top_k, *form, _down_run(layer))
     return _Arguments(
         flat_matrix(gate or up),
         flat_matrix(up),
