@@ -12,7 +12,7 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from statistics import mean
+from statistics import geometric_mean, mean
 from unittest.mock import patch
 
 import triton
@@ -20,7 +20,7 @@ from compare import Contest
 from harness import begin
 from layers import LAYERS, TOKENS
 from report import markdown
-from workers import Worker
+from workers import Worker, started
 
 
 class Side(Contest):
@@ -29,14 +29,6 @@ class Side(Contest):
 
     def version(self) -> str:
         return triton.__version__
-
-
-def start(layer: str, folder: Path | None, stack: ExitStack) -> Worker:
-    """A new process is born with this one's `sys.path`."""
-    with patch.object(sys, "path", sys.path if folder is None else [str(folder.resolve()), *sys.path]):
-        worker = Worker(f"{layer} with {folder or 'the installed Triton'}", partial(Side, layer))
-    stack.callback(worker.stop)
-    return worker
 
 
 def microseconds(sides: list[Worker], tokens: int) -> list[float]:
@@ -51,25 +43,25 @@ def microseconds(sides: list[Worker], tokens: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path, help="each holds a version's `triton` package")
-    parser.add_argument("--patience", type=float, default=1200, help="seconds for each process to compile")
+    parser.add_argument("--patience", type=float, default=1200, help="seconds for each version to compile")
     args, cells = parser.parse_args(), {}
     if missing := [folder for folder in args.folders if not (folder / "triton").is_dir()]:
         parser.error(f"folders: expected a package named triton in {missing[0]}")
     begin()
+    starts, workers = {layer: partial(Side, layer) for layer in LAYERS}, []
     with ExitStack() as stack:
-        layers = {layer: [start(layer, folder, stack) for folder in (None, *args.folders)] for layer in LAYERS}
-        for side in (side for sides in layers.values() for side in sides):
-            side.answer(args.patience)
-        versions = [side.ask("version") for side in layers[LAYERS[0]]]
-        for layer, sides in layers.items():
+        for paths in ([], *([str(folder.resolve())] for folder in args.folders)):
+            with patch.object(sys, "path", paths + sys.path):  # a new process is born with this one's
+                workers.append(stack.enter_context(started(starts, args.patience)))
+        versions = [each[LAYERS[0]].ask("version") for each in workers]
+        for layer in LAYERS:
             for tokens in TOKENS:
-                cells[layer, tokens] = microseconds(sides, tokens)
+                cells[layer, tokens] = microseconds([each[layer] for each in workers], tokens)
                 print(f"{layer:<20}{tokens:>6}", *(f"{us:>9.1f}" for us in cells[layer, tokens]))
     for index, version in enumerate(versions[1:], 1):
         ratios = {cell: times[index] / times[0] for cell, times in cells.items()}
         rows = [(layer, *(f"{ratios[layer, tokens]:.2f}" for tokens in TOKENS)) for layer in LAYERS]
-        overall = math.prod(ratios.values()) ** (1 / len(ratios))  # NaN if a cell is
-        print(f"\nTriton {version} over {versions[0]}: geometric mean {overall:.3f}\n")
+        print(f"\nTriton {version} over {versions[0]}: geometric mean {geometric_mean(ratios.values()):.3f}\n")
         print(markdown(("T =", *TOKENS), "<" + ">" * len(TOKENS), rows))
     sys.exit(any(math.isnan(us) for times in cells.values() for us in times))
 
