@@ -34,6 +34,7 @@ from .pipeline.ring import await_empty, await_full, release_stage, swizzled
 BLOCK_N = gl.constexpr(256)
 _BLOCK_K = 32  # 64 routes in half as many stages are up to 8% slower
 _STAGES = {2: 6, 3: 4}  # by a tile's slabs
+_GROUP_WIDTH = {2: BLOCK_N.value, 3: BLOCK_N.value // 2}  # the columns that a warpgroup takes
 _AHEAD = gl.constexpr(128)  # routes that are fetched together, ahead of their rows
 _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -211,7 +212,7 @@ def wgrad(left: torch.Tensor, right: torch.Tensor, plan: Plan, out: torch.Tensor
     launch(
         hopper_wgrad_gemm,
         gpu.multiprocessors,
-        TensorDescriptor.from_tensor(out, [1, SHARE.value, BLOCK_N.value // (slabs - 1)], layout),
+        TensorDescriptor.from_tensor(out, [1, SHARE.value, _GROUP_WIDTH[slabs]], layout),
         *(GatheredRows(each, each.stride(0), gl.constexpr(routes // each.shape[0])) for each in (left, right)),
         *(plan.offsets, plan.routes, out.shape[0], routes, *out.shape[1:], slabs, _BLOCK_K, _STAGES[slabs]),
         num_warps=4,

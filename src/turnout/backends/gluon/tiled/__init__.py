@@ -235,7 +235,8 @@ def grouped_mm(
     if lora:
         gemm = gemm._replace(lora=tuple(LoraTerm(low, b.data, *b.data.stride()) for low, b in lora))
     kernel.run_gemms((gemm,), (weight, weight), work, crowd_of(kernel, matmul), matmul.gpu)
-    fill_unrouted(matmul.out, plan, matmul.ends, matmul.status, matmul.gpu)
+    if backward is None:  # whose `out` only the weight gradient reads, and only its routed rows
+        fill_unrouted(matmul.out, plan, matmul.ends, matmul.status, matmul.gpu)
 
 
 def scratch_bytes(kernel: TiledKernel, layer: Layer) -> int:

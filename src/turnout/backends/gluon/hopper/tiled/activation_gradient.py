@@ -19,11 +19,10 @@ from ...tiled.records import CHUNK, Gemm, Worklist, WorkTile
 from ..pipeline.accumulators import SHARE
 from ..pipeline.records import HALF_N
 from ..pipeline.ring import swizzled
-from .epilogue import side_by_side
+from .epilogue import row_layout, side_by_side
 
 _ROUTES = 256
 _BAND = gl.constexpr(8)  # rows, of which a thread has 16 bytes
-_VALUES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 
 
@@ -66,7 +65,7 @@ def _as_bands(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     both, bands = side_by_side(low.to(DTYPE), high.to(DTYPE)), ()
     staged = gl.allocate_shared_memory(DTYPE, both.shape, swizzled(DTYPE), both)
     for first in gl.static_range(0, CHUNK, _BAND):
-        even, odd = staged.slice(first, _BAND).load(_VALUES).reshape(_BAND, SHARE, 2).split()
+        even, odd = staged.slice(first, _BAND).load(row_layout(2 * SHARE)).reshape(_BAND, SHARE, 2).split()
         words = gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], gl.int32, True, 1)
         bands += (gl.convert_layout(words, _WORDS, assert_trivial=True),)
     return bands
@@ -78,7 +77,7 @@ def _load(gemm: Gemm, work: Worklist, route: gl.tensor, column: gl.tensor, insid
     loaded = (gl.load(_words(gemm.backward.up, gemm.backward.stride, route, column), inside, 0),)
     if gemm.backward.gate is not None:
         loaded += (gl.load(_words(gemm.backward.gate, gemm.backward.stride, route, column), inside, 0),)
-    if work.weights is not None:
+    if gemm.fusion.weight_at is not None:
         loaded += (gl.load(work.weights + route),)
     return loaded
 

@@ -122,14 +122,14 @@ def _activate_alone(values: gl.tensor, FUSION: gl.constexpr) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _row_layout(columns: int) -> gl.BlockedLayout:
+def row_layout(columns: int) -> gl.BlockedLayout:
     """Eight neighbours for each thread, and a row within one warp."""
     return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [4, 1], [1, 0])
 
 
 @gluon.jit
 def _along_rows(values: gl.tensor) -> gl.tensor:
-    ROWS: gl.constexpr = _row_layout(values.shape[1])
+    ROWS: gl.constexpr = row_layout(values.shape[1])
     if values.shape[0] == SHARE or values.type.layout == ROWS:
         turned = gl.convert_layout(values, ROWS)
     else:  # to transpose, `convert_layout` takes two barriers for every 16 rows
@@ -160,7 +160,7 @@ def _store(
     halves = [each.to(out.dtype.element_ty) for each in halves]
     if len(halves) == 2 and halves[0].numel * halves[0].dtype.primitive_bitwidth <= 4 * STAGING:
         halves = (side_by_side(halves[0], halves[1]),)
-    ROWS: gl.constexpr = _row_layout(halves[0].shape[1])
+    ROWS: gl.constexpr = row_layout(halves[0].shape[1])
     row = gl.arange(0, halves[0].shape[0], gl.SliceLayout(1, ROWS))  # with ROW in it, each would keep a register
     if SCATTER:
         starts = out + (routes_of(work, tile, ROW + row).to(gl.int64) * stride)[:, None]
