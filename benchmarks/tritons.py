@@ -22,6 +22,9 @@ from layers import LAYERS, TOKENS
 from report import markdown
 from workers import Worker, started
 
+Cells = dict[tuple[str, int], list[float]]
+_MOST_PROCESSES = 9  # that fit in 80 GB
+
 
 class Side(Contest):
     def __init__(self, layer: str) -> None:
@@ -40,27 +43,37 @@ def microseconds(sides: list[Worker], tokens: int) -> list[float]:
     return [mean(each) for each in times.values()]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, help="each holds a version's `triton` package")
-    parser.add_argument("--patience", type=float, default=1200, help="seconds for each version to compile")
-    args, cells = parser.parse_args(), {}
-    if missing := [folder for folder in args.folders if not (folder / "triton").is_dir()]:
-        parser.error(f"folders: expected a package named triton in {missing[0]}")
-    begin()
-    starts, workers = {layer: partial(Side, layer) for layer in LAYERS}, []
+def measure(layers: list[str], folders: list[Path], patience: float) -> tuple[list[str], Cells]:
+    """The versions, and each cell's time with each."""
+    starts, workers, cells = {layer: partial(Side, layer) for layer in layers}, [], {}
     with ExitStack() as stack:
-        for paths in ([], *([str(folder.resolve())] for folder in args.folders)):
+        for paths in ([], *([str(folder.resolve())] for folder in folders)):
             with patch.object(sys, "path", paths + sys.path):  # a new process is born with this one's
-                workers.append(stack.enter_context(started(starts, args.patience)))
-        versions = [each[LAYERS[0]].ask("version") for each in workers]
-        for layer in LAYERS:
+                workers.append(stack.enter_context(started(starts, patience)))
+        versions = [each[layers[0]].ask("version") for each in workers]
+        for layer in layers:
             for tokens in TOKENS:
                 cells[layer, tokens] = microseconds([each[layer] for each in workers], tokens)
                 print(f"{layer:<20}{tokens:>6}", *(f"{us:>9.1f}" for us in cells[layer, tokens]))
+    return versions, cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="+", type=Path, help="each holds a version's `triton` package")
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=LAYERS, metavar="LAYER", help="%(choices)s")
+    parser.add_argument("--patience", type=float, default=1200, help="seconds for each version to compile")
+    args, cells = parser.parse_args(), Cells()
+    if missing := [folder for folder in args.folders if not (folder / "triton").is_dir()]:
+        parser.error(f"folders: expected a package named triton in {missing[0]}")
+    begin()
+    together = max(1, _MOST_PROCESSES // (1 + len(args.folders)))
+    for first in range(0, len(args.layers), together):
+        versions, more = measure(args.layers[first : first + together], args.folders, args.patience)
+        cells |= more
     for index, version in enumerate(versions[1:], 1):
         ratios = {cell: times[index] / times[0] for cell, times in cells.items()}
-        rows = [(layer, *(f"{ratios[layer, tokens]:.2f}" for tokens in TOKENS)) for layer in LAYERS]
+        rows = [(layer, *(f"{ratios[layer, tokens]:.2f}" for tokens in TOKENS)) for layer in args.layers]
         print(f"\nTriton {version} over {versions[0]}: geometric mean {geometric_mean(ratios.values()):.3f}\n")
         print(markdown(("T =", *TOKENS), "<" + ">" * len(TOKENS), rows))
     sys.exit(any(math.isnan(us) for times in cells.values() for us in times))
