@@ -175,7 +175,7 @@ GLUON_CASES = [
 EACH_WIDTH = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 2700]
 # Empty experts bring the average down. With many rows, two blocks may share tiles of up to 320.
 GLUON_COUNTS = [[*EACH_WIDTH, 192, 193, 256, 257, 320, 321], EACH_WIDTH + [0] * 16, EACH_WIDTH + [0] * 224]
-STREAMED_SIZES = [(256, 128), (4352, 4352)]
+STREAMED_SIZES = [(256, 128), (2880, 576), (4352, 4352)]
 
 
 @pytest.mark.parametrize("backend", GLUON_BACKENDS)
@@ -202,7 +202,10 @@ def test_the_down_gemm_writes_a_token_with_one_route(format, kernel_backend, dev
 @pytest.mark.parametrize("sizes", STREAMED_SIZES, ids=str)
 @pytest.mark.parametrize("format", FORMATS)
 def test_gluon_streamed(format, sizes, backend, device, monkeypatch):
-    """A program has fewer warps once there are more than two programs for each multiprocessor."""
+    """A program has fewer warps once there are more than two programs for each multiprocessor.
+
+    With two, a turn may take three blocks of 4-bit weights.
+    """
     monkeypatch.setattr("turnout.backends.gluon.paths._streams_faster", lambda *_: True)
     monkeypatch.setattr(replay, "_LIBRARY", replay._Library())
     problem = Problem(replace(plain(format, backend), sizes=(6, *sizes), gain=0.02), device, backend)

@@ -51,6 +51,18 @@ def opaque(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def fresh_zero() -> gl.tensor:
+    """What is computed from it cannot be moved out of a loop, where it would hold registers throughout."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch(addresses: gl.tensor) -> None:
+    """The 128-byte line at each int64 address, into L2."""
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], gl.int32, False, 1)
+
+
+@gluon.jit
 def arrive_after_copies(barrier: gl.shared_memory_descriptor) -> None:
     """Each thread arrives once its own `async_load`s have landed."""
     async_copy.mbarrier_arrive(barrier, increment_count=False)

@@ -121,7 +121,7 @@ def forward(layer: Layer) -> None:
     few = expected_experts(layer, int(tokens)) * intermediate / STRIP + shared_strips <= 2 * gpu.multiprocessors
     launch(
         streamed_up,
-        shared_strips + min(local, tokens * top_k) * intermediate // STRIP,
+        shared_strips + min(local, tokens * top_k) * intermediate // STRIP + 1,
         *(as_bytes(x), x.stride(0), x_scale, *((0, 0) if x_scale is None else x_scale.stride())),
         *(routed.gate, routed.up, active, routed.between, factors, routed.table, tokens, *routed.constants, pdl),
         *(shared.gate, shared.up, shared.between, shared.table, *shared.constants),
@@ -142,15 +142,23 @@ def forward(layer: Layer) -> None:
 
 
 def _down_run(layer: Layer) -> int:
-    """One block of 4-bit weights for each warp would leave too few bytes in flight."""
-    return 2 if _codec(layer).lines else 1
+    """One block of 4-bit weights a turn leaves too few bytes in flight. A third pays on 8 warps, unless it pads."""
+    if not _codec(layer).lines:
+        return 1
+    blocks = -(-layer.experts.intermediate_size // ITEM_K.value)
+    return 3 if _down_waves(layer) == 2 and -blocks % 3 <= -blocks % 2 else 2
 
 
 def _down_warps(layer: Layer) -> int:
     """A multiprocessor has registers for 16, which its programs share."""
-    assert layer.gpu is not None
-    blocks = -(-layer.experts.hidden_size // (STRIP * layer.gpu.multiprocessors)) * _down_run(layer)
+    blocks = _down_waves(layer) * _down_run(layer)
     return 16 if blocks <= 2 else 8 if blocks <= 6 else 4
+
+
+def _down_waves(layer: Layer) -> int:
+    """The most programs that a multiprocessor gets."""
+    assert layer.gpu is not None
+    return -(-layer.experts.hidden_size // (STRIP * layer.gpu.multiprocessors))
 
 
 def _codec(layer: Layer) -> Codec:

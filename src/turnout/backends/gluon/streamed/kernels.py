@@ -58,7 +58,11 @@ def streamed_up(
     STRIPS: gl.constexpr = LAYER.intermediate // STRIP
     first_output = program % STRIPS * STRIP
     strip = first_output, _outputs_from(first_output)
-    pass_on(PDL)  # down reads the list of experts early
+    if gl.program_id(0) == gl.num_programs(0) - 1:  # down starts once all have released it, so one pays for the fence
+        pass_on(PDL)  # down reads the list of experts early
+        return
+    release_next(PDL)
+    await_previous(PDL)
     entry = gl.load(active.entries + 1 + program // STRIPS)
     if entry == 0:
         return

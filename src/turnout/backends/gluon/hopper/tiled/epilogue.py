@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ....common.activations import activate, activate_ungated
 from ....common.quantize import scale_for
-from ...intrinsics import run
+from ...intrinsics import fresh_zero, run
 from ...operands import FlatMatrix
 from ...tiled.queue import routes_of
 from ...tiled.records import Gemm, Worklist, WorkTile, is_shared
@@ -162,6 +162,8 @@ def _store(
         halves = (side_by_side(halves[0], halves[1]),)
     ROWS: gl.constexpr = row_layout(halves[0].shape[1])
     row = gl.arange(0, halves[0].shape[0], gl.SliceLayout(1, ROWS))  # with ROW in it, each would keep a register
+    if gemm.x_scale is not None:  # whose loop has no registers for the rows' offsets
+        stride += 16 * fresh_zero()
     if SCATTER:
         starts = out + (routes_of(work, tile, ROW + row).to(gl.int64) * stride)[:, None]
     else:

@@ -18,6 +18,8 @@ from ....common.launch import launch
 from ....common.pdl import await_previous, chained, pass_on, release_fenced
 from ...formats import DECODERS, codec_of
 from ...inputs import is_input_major
+from ...intrinsics import prefetch
+from ...operands import FlatMatrix
 from ...tiled import Chain, Crowd
 from ...tiled.records import CHUNK, Gemm, Worklist, count
 from ..dgrad import DGRAD_LOOPS
@@ -29,6 +31,8 @@ from ..pipeline.ring import allocate_ring
 from .consumer import consume_tiles
 from .producers import produce_tokens, produce_weights
 from .scheduler import schedule
+
+_EARLY_LINES = gl.constexpr(256)  # for each block; twice as many cost more at 8 tokens than they gain at 256
 
 
 @with_rewrites
@@ -95,6 +99,7 @@ def _run_roles(
     TILING: gl.constexpr,
     BESIDE: gl.constexpr,
 ) -> None:
+    _prefetch_first_weights(gemms[0].high, work)
     DTYPE: gl.constexpr = gemms[0].x.dtype.element_ty
     weights, weight_scales = ALLOCATE(DTYPE, TILING)
     ring = allocate_ring(weights, weight_scales, DTYPE, gemms[count(gemms.type) - 1].fusion.terms_in, TILING)
@@ -116,6 +121,15 @@ def _run_roles(
         [232, 40, 40, 40],
     )
     await_previous(BESIDE)  # so that this launch ends after that one
+
+
+@gluon.jit
+def _prefetch_first_weights(matrix: FlatMatrix, work: Worklist) -> None:
+    """Memory is idle while the routes are sorted, and the queue is likely to begin with the first expert."""
+    BYTES: gl.constexpr = matrix.data.dtype.element_ty.primitive_bitwidth // 8
+    line = gl.program_id(0) * _EARLY_LINES + gl.arange(0, _EARLY_LINES, gl.BlockedLayout([1], [32], [4], [0]))
+    last_expert = (work.experts - 1).to(gl.int64) * matrix.expert_stride * BYTES
+    prefetch(matrix.data.to(gl.int64) + gl.minimum(128 * line, last_expert))
 
 
 def run_gemms(
