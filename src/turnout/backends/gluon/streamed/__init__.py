@@ -143,10 +143,11 @@ def forward(layer: Layer) -> None:
 
 def _down_run(layer: Layer) -> int:
     """One block of 4-bit weights a turn leaves too few bytes in flight. A third pays on 8 warps, unless it pads."""
-    if not _codec(layer).lines:
+    if not (lines := _codec(layer).lines):
         return 1
     blocks = -(-layer.experts.intermediate_size // ITEM_K.value)
-    return 3 if _down_waves(layer) == 2 and -blocks % 3 <= -blocks % 2 else 2
+    has_room = _down_waves(layer) == 2 and lines <= 2  # more scales would spill
+    return 3 if has_room and -blocks % 3 <= -blocks % 2 else 2
 
 
 def _down_warps(layer: Layer) -> int:
