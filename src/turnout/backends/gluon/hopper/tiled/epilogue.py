@@ -162,7 +162,8 @@ def _store(
         halves = (side_by_side(halves[0], halves[1]),)
     ROWS: gl.constexpr = row_layout(halves[0].shape[1])
     row = gl.arange(0, halves[0].shape[0], gl.SliceLayout(1, ROWS))  # with ROW in it, each would keep a register
-    if gemm.x_scale is not None:  # whose loop has no registers for the rows' offsets
+    # The FP8 loop has no registers for the rows' offsets. With two terms, this would move a spill into it.
+    if gemm.x_scale is not None and gemm.fusion.terms_in == 1:
         stride += 16 * fresh_zero()
     if SCATTER:
         starts = out + (routes_of(work, tile, ROW + row).to(gl.int64) * stride)[:, None]
