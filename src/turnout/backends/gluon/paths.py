@@ -53,7 +53,7 @@ def _streams_faster(kernel: TiledKernel, layer: Layer, tokens: int) -> bool:
     reading = weight_bytes / multiprocessors / _BYTES_PER_MICROSECOND
 
     up_items = experts * intermediate / STRIP / multiprocessors * hidden / _DEPTH
-    down_items = ceil(hidden / STRIP / multiprocessors) * experts * ceil(intermediate / _DEPTH)
+    down_items = streamed.down_programs_each(layer) * experts * ceil(intermediate / _DEPTH)
     streaming = _slower(reading, _ITEM_MICROSECONDS[bits] * (up_items + 0.47 * down_items))
 
     per_input = kernel.STEP_MICROSECONDS[bits] / _DEPTH

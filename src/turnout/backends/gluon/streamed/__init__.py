@@ -146,18 +146,18 @@ def _down_run(layer: Layer) -> int:
     if not (lines := _codec(layer).lines):
         return 1
     blocks = -(-layer.experts.intermediate_size // ITEM_K.value)
-    has_room = _down_waves(layer) == 2 and lines <= 2  # more scales would spill
+    has_room = down_programs_each(layer) == 2 and lines <= 2  # more scales would spill
     return 3 if has_room and -blocks % 3 <= -blocks % 2 else 2
 
 
 def _down_warps(layer: Layer) -> int:
     """A multiprocessor has registers for 16, which its programs share."""
-    blocks = _down_waves(layer) * _down_run(layer)
+    blocks = down_programs_each(layer) * _down_run(layer)
     return 16 if blocks <= 2 else 8 if blocks <= 6 else 4
 
 
-def _down_waves(layer: Layer) -> int:
-    """The most programs that a multiprocessor gets."""
+def down_programs_each(layer: Layer) -> int:
+    """The most programs of the second kernel that a multiprocessor gets."""
     assert layer.gpu is not None
     return -(-layer.experts.hidden_size // (STRIP * layer.gpu.multiprocessors))
 
