@@ -1,11 +1,10 @@
-"""Runs every kernel under compute-sanitizer, and exits with 1 if that reports anything or a kernel did not run.
+"""Runs this GPU's kernels under compute-sanitizer, and exits with 1 if that reports anything or a kernel did not run.
 
-    PYTHONPATH=tests python -m support.sanitize memcheck|racecheck [PROCESSES [PART OF A NAME ...]]
-
-Run the GPU tests first: they leave these kernels in Triton's cache. With racecheck, look at where the reports point:
-set TRITON_DISABLE_LINE_INFO=0 for both runs.
+Run the GPU tests first: they leave most of these kernels in Triton's cache. With racecheck, look at where the reports
+point: set TRITON_DISABLE_LINE_INFO=0 for both runs.
 """
 
+import argparse
 import os
 import re
 import subprocess
@@ -21,6 +20,7 @@ import triton
 
 import turnout
 from support.cases import CASES, FORMATS, Problem
+from support.disguise import disguise
 from support.gradients import KERNEL_CASES, Training
 from support.hardware import GPU
 from turnout import testing
@@ -33,8 +33,10 @@ DEVICE = torch.device("cuda", 0)
 TOKENS = 1, 3, 45, 900  # both Hopper paths, narrow and wide tiles, and both sorts
 
 
-def kernel_names():
-    sources = "".join(path.read_text(encoding="utf-8") for path in Path(turnout.__file__).parent.rglob("*.py"))
+def kernel_names(gpu):
+    root, absent = Path(turnout.__file__).parent, set(GLUON) - set(candidates(gpu))
+    paths = [path for path in root.rglob("*.py") if absent.isdisjoint(path.relative_to(root).parts)]
+    sources = "".join(path.read_text(encoding="utf-8") for path in paths)
     return set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", sources))
 
 
@@ -43,6 +45,17 @@ def layer(case, backend):
     for tokens in TOKENS:
         problem.draw(tokens)
         problem.run()
+
+
+def block():
+    """The router is wide enough for its product to be summed in shares."""
+    shared = testing.random_experts(1, 2048, 128, device=DEVICE)
+    experts = testing.random_experts(8, 2048, 64, shared=shared, device=DEVICE)
+    router_weight, gate = testing.random_rows(9, 2048, device=DEVICE).div(45).split(8)
+    for tokens in TOKENS:
+        x = testing.random_rows(tokens, 2048, device=DEVICE)
+        turnout.moe_block(x, router_weight, turnout.Router(2), experts, shared_gate=gate[0])
+        turnout.router_logits(x, router_weight)
 
 
 def step(case, rank):
@@ -77,16 +90,13 @@ def drop_ins():
 
 
 def workloads():
-    backends = candidates(GPU)
-    named, found = (
-        {str(case): case for case in CASES},
-        {"drop-ins": drop_ins, "odd scales": odd_scales, "update": update},
-    )
+    backends, named = candidates(GPU), {str(case): case for case in CASES}
+    found = {"block": block, "drop-ins": drop_ins, "odd scales": odd_scales, "update": update}
     for backend in backends:
         found |= {f"{backend} {case}": partial(layer, case, backend) for case in CASES if not case.declines(backend)}
         found |= {f"{backend} product {format}": partial(product, format, backend) for format in FORMATS}
-    steps = KERNEL_CASES + [("mxfp4-prepared", 16), ("int4-prepared", 16)] * (backends[0] in GLUON)
-    return found | {f"step {name}": partial(step, named[name], rank) for name, rank in steps}
+    steps = KERNEL_CASES + [("bf16", 0), ("mxfp4-prepared", 16), ("int4-prepared", 16)] * (backends[0] in GLUON)
+    return found | {f"step {name} rank {rank}": partial(step, named[name], rank) for name, rank in steps}
 
 
 def run_share(share, shares, wanted):
@@ -99,34 +109,23 @@ def run_share(share, shares, wanted):
     torch.cuda.synchronize()
 
 
-def main(tool, processes="8", *wanted):
-    ours = [f"--kernel-name=kns={name}" for name in kernel_names()]
-    options = ["--padding=256"] if tool == "memcheck" else ["--print-limit=0"]
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--show-backtrace=no", *options, *ours]
-    environment = os.environ | {
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
-        "OMP_NUM_THREADS": "1",
-        "TURNOUT_BACKGROUND": "0",
-    }
-    folder, running = Path(tempfile.mkdtemp(prefix=f"{tool}-")), {}
-    for share in range(int(processes)):
+def run_all(args):
+    kernels = kernel_names(GPU._replace(capability=args.as_sm or GPU.capability))
+    if args.as_sm:
+        disguise(args.as_sm)
+    options = ["--padding=256"] if args.tool == "memcheck" else ["--print-limit=0"]
+    options += [f"--kernel-name=kns={name}" for name in kernels]
+    sanitizer = ["compute-sanitizer", f"--tool={args.tool}", "--error-exitcode=1", "--show-backtrace=no", *options]
+    os.environ |= {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1", "TURNOUT_BACKGROUND": "0"}
+    folder, running = Path(tempfile.mkdtemp(prefix=f"{args.tool}-")), {}
+    for share in range(args.processes):
         with (folder / f"{share}.log").open("w") as log:
-            share_command = [
-                *command,
-                sys.executable,
-                "-u",
-                "-m",
-                __spec__.name,
-                "--share",
-                str(share),
-                processes,
-                *wanted,
-            ]
-            running[log.name] = subprocess.Popen(share_command, env=environment, stdout=log, stderr=log)
+            command = [*sanitizer, sys.executable, "-u", "-m", __spec__.name, *sys.argv[1:], f"--share={share}"]
+            running[log.name] = subprocess.Popen(command, stdout=log, stderr=log)
     failed = [log for log, process in running.items() if process.wait()]
     lines = [line for log in running for line in Path(log).read_text().splitlines()]
     launched = [line.removeprefix("launched ") for line in lines if line.startswith("launched ")]
-    missing = set() if wanted else kernel_names() - set(launched)
+    missing = set() if args.only else kernels - set(launched)
     reported = (re.search(r"(\w+)\+0x\w+ in (\S+)", line) for line in lines)
     for (kernel, place), count in sorted(Counter(match.groups() for match in reported if match).items()):
         print(f"{count:>6} reports name {kernel}, {place}")
@@ -135,8 +134,19 @@ def main(tool, processes="8", *wanted):
     sys.exit(bool(failed or missing or not launched))
 
 
-if __name__ == "__main__":
-    if sys.argv[1] == "--share":
-        run_share(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tool", choices=["memcheck", "racecheck"])
+    parser.add_argument("--only", nargs="+", metavar="PATTERN", help="of the names in `workloads`")
+    parser.add_argument("--as-sm", type=int, choices=[80, 86, 89], help="on a Hopper GPU, that GPU's kernels")
+    parser.add_argument("--processes", type=int, default=8)
+    parser.add_argument("--share", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.share is None:
+        run_all(args)
     else:
-        main(*sys.argv[1:])
+        run_share(args.share, args.processes, args.only)
+
+
+if __name__ == "__main__":
+    main()
