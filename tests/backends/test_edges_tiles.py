@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import turnout
 from support import hardware
-from support.cases import FORMATS, FP16, FP32, Case, Problem, has_packed_form, plain, routing_of
+from support.cases import FORMATS, FP16, FP32, FULLEST_CASES, Case, Problem, has_packed_form, plain, routing_of
 from support.compiler import B300, GPUS, argument
 from support.hardware import GLUON_BACKENDS
 from turnout import Routing, reference, testing
@@ -19,6 +20,7 @@ from turnout.backends.common import replay
 from turnout.backends.common.launch import record
 from turnout.backends.gluon.operands import Codec
 from turnout.backends.gluon.tiled import Crowd
+from turnout.backends.gluon.tiled.records import Fusion, Gemm
 from turnout.backends.triton import layer as triton_layer
 from turnout.backends.triton import tiles, training
 from turnout.backends.triton.formats import mxfp4
@@ -170,6 +172,7 @@ GLUON_CASES = [
     Case("biased", experts={"layout": "interleaved", "activation": "gpt_oss", "bias": True}),
     Case("biased-high", experts={"bias": True}, options=HIGH),
     Case("partial_turn", sizes=(0, 320, 192), gain=0.02),
+    *FULLEST_CASES[:2],
     *(replace(plain(format, "hopper"), name=f"{format}-high", options=HIGH, gain=0.02) for format in FORMATS[:3]),
 ]
 EACH_WIDTH = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 2700]
@@ -257,6 +260,11 @@ def test_fp8_scales_of_any_size_and_sign(counts, backend, device):
     testing.assert_rows_close(actual, reference.grouped_mm(x, weight, ends=ends), limit=0.005)
 
 
+def gemm_with(x, out, terms, bias):
+    half, fusion = SimpleNamespace(bias=bias), SimpleNamespace(value=Fusion(terms))
+    return Gemm(torch.empty(0, dtype=x), 0, None, None, half, half, 0, 0, torch.empty(0, dtype=out), None, fusion)
+
+
 def test_those_are_all_the_hopper_tilings():
     hopper = pytest.importorskip("turnout.backends.gluon.hopper", exc_type=ImportError)
     chosen = set()
@@ -266,8 +274,12 @@ def test_those_are_all_the_hopper_tilings():
             hopper.forward(layer_of(problem, routing, H100))
         loop = hopper.formats.LOOPS[problem.experts.down.format]
         chosen |= {(loop, replace(argument(each, "TILING"), codec=None)) for each in launches if "tiled" in each.name}
-    arguments = get_args(Crowd), (torch.bfloat16, FP8), (1, 2), (False, True), (Codec(2), Codec(2, lines=5))
-    offered = {(loop, loop.tiling(*each)) for loop in hopper.formats.LOOPS.values() for each in product(*arguments)}
+    gemms = [(gemm_with(*each),) for each in product((torch.bfloat16, FP8), (FP16, FP32), (1, 2), (None, "bias"))]
+    arguments = product(get_args(Crowd), gemms, (Codec(2), Codec(2, lines=5)))
+    possible = [
+        (crowd, each, codec) for crowd, each, codec in arguments if not (codec.lines and each[0].x.dtype == FP8)
+    ]
+    offered = {(loop, loop.tiling(*each)) for loop in hopper.formats.LOOPS.values() for each in possible}
     assert chosen == offered
     assert {width for _, tiling in offered for width in tiling.block_ms} <= set(EACH_WIDTH)
 

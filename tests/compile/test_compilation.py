@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.cases import FORMATS
+from support.cases import FORMATS, FULLEST_CASES
 from support.compiler import GPUS, control_flow, loops_around
 
 HOPPER_SHARDS = 4
@@ -43,6 +43,11 @@ def test_gradient_kernels(capability):
 @pytest.mark.parametrize("shard", range(HOPPER_SHARDS))
 def test_hopper_kernels(shard):
     assert "hopper" in run("compile_survey", 90, "hopper", shard, HOPPER_SHARDS)
+
+
+def test_hoppers_fullest_variants_fit_in_shared_memory():
+    compiled = run("compile_fullest")
+    assert all(str(case) in compiled for case in FULLEST_CASES)
 
 
 @pytest.mark.parametrize(("capability", "turn"), [(80, 9), (86, 7), (89, 3), (120, 8)])

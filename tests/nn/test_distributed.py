@@ -179,6 +179,7 @@ def test_peft_under_a_bf16_policy(ranks, tmp_path, format):
 
 
 @mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # it would expand FP8
+@mock.patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))  # it would give each rank a GPU
 def load(folder, dtype=torch.float32, **options):
     os.environ |= {"RANK": str(dist.get_rank()), "LOCAL_RANK": str(dist.get_rank()), "WORLD_SIZE": "2"}
     config = {"distributed_config": DistributedConfig(**options)} if options else {}

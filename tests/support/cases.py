@@ -115,6 +115,14 @@ GPU_CASES = [
          experts={"layout": "pair", "activation": Activation(limit=10), "rounding": "deepseek_v4"},
          inputs=("choice_bias",), options={"precision": "high"}),
 ]
+# These need the most shared memory on Hopper: biases, a factor for each token, and an intermediate in fp32.
+FULLEST_CASES = [
+    Case("fp16-high-fp8_x", dtype=FP16, inputs=("x_scale",), options={"precision": "high"}),
+    Case("int4-32-fp16-high", "int4", FP16, experts={"block": (1, 32), "bias": True}, options={"precision": "high"},
+         prepared=True),
+    Case("nvfp4-fp16-high", "nvfp4", FP16, experts={"bias": True}, options={"precision": "high"}, prepared=True),
+    Case("fp8-by_channel-bias", "fp8_block", experts={"block": (1, None), "bias": True}),
+]
 # fmt: on
 for table in (CASES, GPU_CASES):
     table += [

@@ -30,7 +30,7 @@ mul.f32 pe, pe, $3; mul.f32 po, po, $3; mul.f32 qe, qe, $4; mul.f32 qo, qo, $4;
 cvt.rn.bf16x2.f32 $0, qe, pe; cvt.rn.bf16x2.f32 $1, qo, po; }""")
 
 
-def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+def tiling(crowd: Crowd, gemms: tuple[Gemm, ...], codec: Codec) -> Tiling:
     return replace(DECODED, num_stages=3, together=1)
 
 

@@ -6,7 +6,6 @@ A *line* is the 128 bytes that hold two neighbouring rows of a granule, upper an
 
 from dataclasses import replace
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -50,7 +49,7 @@ mul.bf16x2 a, a, f; mul.bf16x2 b, b, f; mul.bf16x2 c, c, f; mul.bf16x2 d, d, f;
 mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$6, $7}}, d; }}""")
 
 
-def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
+def tiling(crowd: Crowd, gemms: tuple[Gemm, ...], codec: Codec) -> Tiling:
     return replace(DECODED, together=16)
 
 

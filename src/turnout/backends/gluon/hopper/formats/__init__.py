@@ -2,12 +2,11 @@
 
 from typing import Any, Protocol
 
-import torch
-
 from .....weights import Rows
 from .... import Layer, Matmul, Numerics
 from ...operands import Codec
 from ...tiled import Crowd
+from ...tiled.records import Gemm
 from ..pipeline.records import Tiling
 from . import dense, fp8_block, strips
 
@@ -17,7 +16,7 @@ class TileLoop(Protocol):
 
     def numerics(self, work: Layer | Matmul, narrow: bool) -> Numerics: ...
 
-    def tiling(self, crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling: ...
+    def tiling(self, crowd: Crowd, gemms: tuple[Gemm, ...], codec: Codec) -> Tiling: ...
 
     def describe(self, rows: Rows, outputs: int, tiling: Tiling) -> Any:
         """The TMA descriptor of one half of a tile."""

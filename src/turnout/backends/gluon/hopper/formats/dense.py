@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
@@ -13,6 +12,7 @@ from .... import Layer, Matmul, Numerics
 from ...numerics import in_sixteen_bits
 from ...operands import Codec
 from ...tiled import Crowd
+from ...tiled.records import Gemm
 from ..pipeline.accumulators import SHARE, by_token, piece_tokens, zero_sums
 from ..pipeline.records import HALF_N, Ring, Tiling
 from ..pipeline.rewrites import begin_pieces, end_pieces
@@ -20,7 +20,7 @@ from ..pipeline.ring import await_full, release_stage, swizzled
 
 _NARROW = Tiling(block_ms=(32, 64), block_k=64, num_stages=5, burst=2, notice=1)
 _WIDE = Tiling(block_ms=(32, 64, 96, 128, 160), block_k=64, num_stages=4, burst=2)
-_BIASED = Tiling(block_ms=(32, 64, 96, 128), block_k=64, num_stages=4, burst=2)  # _WIDE leaves no room for biases
+_ROOMY = Tiling(block_ms=(32, 64, 96, 128), block_k=64, num_stages=4, burst=2)  # _WIDE fills the shared memory
 load_scales = None
 
 
@@ -28,11 +28,11 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
     return in_sixteen_bits(work)
 
 
-def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
-    chosen = _NARROW if crowd == "few" else _BIASED if biased else _WIDE
-    if crowd == "many":  # a pair takes longer to learn of its next tile
-        return replace(chosen, blocks=2, burst=1, notice=6)
-    return chosen
+def tiling(crowd: Crowd, gemms: tuple[Gemm, ...], codec: Codec) -> Tiling:
+    """A pair of blocks takes longer to learn of its next tile."""
+    needs_room = any(each is not None for gemm in gemms for each in (gemm.low.bias, gemm.high.bias, gemm.x_factor))
+    chosen = _NARROW if crowd == "few" else _ROOMY if needs_room else _WIDE
+    return replace(chosen, blocks=2, burst=1, notice=6) if crowd == "many" else chosen
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:

@@ -30,8 +30,8 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
     return Numerics(FP8, FP8, outputs_dtype(work, torch.bfloat16), "block", 2 if work.precision == "high" else 1)
 
 
-def tiling(crowd: Crowd, x: torch.dtype, terms: int, biased: bool, codec: Codec) -> Tiling:
-    if terms == 2:
+def tiling(crowd: Crowd, gemms: tuple[Gemm, ...], codec: Codec) -> Tiling:
+    if gemms[-1].fusion.value.terms_in == 2:
         return _TWO_TERMS
     return _NARROW if crowd == "few" else _WIDE
 

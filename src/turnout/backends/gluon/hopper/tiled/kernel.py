@@ -146,10 +146,9 @@ def run_gemms(
     codec, decode = codec_of(weight, x.dtype), decoder.decode
     if gemms[0].fusion.value.transposed:
         loop, decode = DGRAD_LOOPS[weight.format], DGRAD_LOOPS[weight.format].decode
-    biased = any(rows.weight.bias is not None for rows in matrices)
     if crowd == "many" and gpu.multiprocessors % 2:  # its blocks could not all be paired
         crowd = "some"
-    tiling = replace(loop.tiling(crowd, x.dtype, gemms[-1].fusion.value.terms_in, biased, codec), codec=codec)
+    tiling = replace(loop.tiling(crowd, gemms, codec), codec=codec)
     if is_input_major(matrices[0].weight):
         tiling = replace(tiling, input_major=True, burst=1)
     launch(
