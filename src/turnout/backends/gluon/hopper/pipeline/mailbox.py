@@ -1,9 +1,9 @@
 """How a block's scheduler tells the other roles what to work on. Turn t is the block's t-th tile.
 
-racecheck reports a read after a write on the header, which is no race. The scheduler stores the header, syncs its warp
-and arrives on `posted`, and every reader waits for that first. A slot is written again only after `finished`, which the
-consumers reach after the producers have filled the tile's last stage. The tool reports a store that several threads
-make of one value to one address, whatever barrier follows: `sources`, with one writer a word, gets no report.
+racecheck reports a read after a write on the header and on a pair's ticket, which is no race. The scheduler stores,
+syncs its warp and arrives on `posted` or `ticketed`, and every reader waits for that. A slot is written again only
+after `finished`, which follows the tile's last stage. The tool reports a store that several threads make of one value
+to one address, whatever barrier follows: `sources`, with one writer a word, gets no report.
 """
 
 from triton.experimental import gluon
