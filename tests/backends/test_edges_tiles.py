@@ -275,11 +275,8 @@ def test_those_are_all_the_hopper_tilings():
         loop = hopper.formats.LOOPS[problem.experts.down.format]
         chosen |= {(loop, replace(argument(each, "TILING"), codec=None)) for each in launches if "tiled" in each.name}
     gemms = [(gemm_with(*each),) for each in product((torch.bfloat16, FP8), (FP16, FP32), (1, 2), (None, "bias"))]
-    arguments = product(get_args(Crowd), gemms, (Codec(2), Codec(2, lines=5)))
-    possible = [
-        (crowd, each, codec) for crowd, each, codec in arguments if not (codec.lines and each[0].x.dtype == FP8)
-    ]
-    offered = {(loop, loop.tiling(*each)) for loop in hopper.formats.LOOPS.values() for each in possible}
+    arguments = get_args(Crowd), gemms, (Codec(2), Codec(2, lines=5))
+    offered = {(loop, loop.tiling(*each)) for loop in hopper.formats.LOOPS.values() for each in product(*arguments)}
     assert chosen == offered
     assert {width for _, tiling in offered for width in tiling.block_ms} <= set(EACH_WIDTH)
 

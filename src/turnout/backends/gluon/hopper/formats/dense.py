@@ -29,10 +29,11 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
 
 
 def tiling(crowd: Crowd, gemms: tuple[Gemm, ...], codec: Codec) -> Tiling:
-    """A pair of blocks takes longer to learn of its next tile."""
     needs_room = any(each is not None for gemm in gemms for each in (gemm.low.bias, gemm.high.bias, gemm.x_factor))
     chosen = _NARROW if crowd == "few" else _ROOMY if needs_room else _WIDE
-    return replace(chosen, blocks=2, burst=1, notice=6) if crowd == "many" else chosen
+    if crowd == "many":  # a pair takes longer to learn of its next tile
+        return replace(chosen, blocks=2, burst=1, notice=6)
+    return chosen
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:

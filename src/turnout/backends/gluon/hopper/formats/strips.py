@@ -48,11 +48,16 @@ def numerics(work: Layer | Matmul, narrow: bool) -> Numerics:
 
 
 def tiling(crowd: Crowd, gemms: tuple[Gemm, ...], codec: Codec) -> Tiling:
-    """Over 4 lines of scales take the room of a stage, or of half the staging. fp32 results need all of the staging."""
-    chosen = _FP8 if gemms[0].x.dtype == FP8 else _NARROW if crowd == "few" else _WIDE
+    if gemms[0].x.dtype == FP8:
+        return _FP8
+    chosen = _NARROW if crowd == "few" else _WIDE
+    if codec.lines <= 4:
+        return chosen
+    # More scales take the room of a stage, or of half the staging. fp32 results need all of the staging.
     in_fp32 = any(each is not None and each.dtype == torch.float32 for gemm in gemms for each in (gemm.out, gemm.kept))
-    shorter, half_staged = replace(chosen, num_stages=chosen.num_stages - 1), replace(chosen, staging=4096)
-    return chosen if codec.lines <= 4 else shorter if crowd == "few" or in_fp32 else half_staged
+    if crowd == "few" or in_fp32:
+        return replace(chosen, num_stages=chosen.num_stages - 1)
+    return replace(chosen, staging=4096)
 
 
 def describe(rows: Rows, outputs: int, tiling: Tiling) -> TensorDescriptor:

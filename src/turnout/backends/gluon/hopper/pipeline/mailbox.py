@@ -2,8 +2,9 @@
 
 racecheck reports a read after a write on the header and on a pair's ticket, which is no race. The scheduler stores,
 syncs its warp and arrives on `posted` or `ticketed`, and every reader waits for that. A slot is written again only
-after `finished`, which follows the tile's last stage. The tool reports a store that several threads make of one value
-to one address, whatever barrier follows: `sources`, with one writer a word, gets no report.
+after `finished`, which the consumers reach after the producers have filled the tile's last stage. The tool reports a
+store that several threads make of one value to one address, whatever barrier follows: `sources`, with one writer a
+word, gets no report.
 """
 
 from triton.experimental import gluon
